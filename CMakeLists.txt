@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(tensorferry LANGUAGES CXX)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  native/copy.cpp
+  native/dlpack.cpp
+  native/module.cpp
+  native/pool.cpp
+  native/process.cpp
+  native/socket.cpp
+  native/walk.cpp
+)
+target_compile_features(_native PRIVATE cxx_std_17)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION tensorferry)

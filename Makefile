@@ -1,0 +1,42 @@
+# Every target sets up what it needs, in virtual environments inside the checkout.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
+
+.PHONY: test lint demo bench clean
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.demo
+	$(BIN)/tensorferry demo $(ARGS)
+
+bench: $(VENV)/.test .venv-nixl/.ready
+	tools/loopback-only $(BIN)/python -m benchmarks.handoff --nixl .venv-nixl/bin/python $(ARGS)
+
+clean:
+	rm -rf $(VENV) .venv-nixl build dist
+
+$(VENV)/.ready:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.ready $(BUILD_INPUTS)
+	$(PIP) --editable '.[$*]'
+	touch $@
+
+# NIXL's wheels ask for torch and CUDA, which host memory does not need.
+.venv-nixl/.ready:
+	$(PYTHON) -m venv .venv-nixl
+	.venv-nixl/bin/python -m pip install --quiet numpy
+	.venv-nixl/bin/python -m pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	touch $@

@@ -1,0 +1,127 @@
+// The Python bindings. src/tensorferry/_native.pyi documents them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <exception>
+#include <system_error>
+
+#include "move.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace tensorferry {
+
+void bind_dlpack(nb::module_& module);
+
+namespace {
+
+using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Regions = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using Group = std::tuple<Numbers, Numbers, Numbers, std::vector<Loop>, int64_t>;
+
+std::vector<int64_t> to_vector(const Numbers& numbers) {
+  return {numbers.data(), numbers.data() + numbers.size()};
+}
+
+void make_walk(Walk* self, const Regions& table, const std::vector<Group>& groups) {
+  auto first = reinterpret_cast<const Span*>(table.data());
+  std::vector<Span> regions(first, first + table.shape(0));
+  Walk walk;
+  for (const auto& [region_ids, offsets, rows, loops, run] : groups)
+    walk.add({to_vector(offsets), to_vector(rows), loops, run}, to_vector(region_ids), regions);
+  new (self) Walk(std::move(walk));
+}
+
+void require_same_size(const Walk& source, const Walk& destination) {
+  if (source.nbytes() != destination.nbytes())
+    throw std::invalid_argument("the plan's source and destination differ in size");
+}
+
+// Runs `work` without the GIL. At interpreter exit, taking the GIL back ends a daemon thread by
+// unwinding it, which would abort the process if it happened in a destructor.
+template <typename Work>
+void unlocked(Work&& work) {
+  std::exception_ptr failure;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    for (;;) pause();  // nanobind would swallow the unwinding, which aborts too.
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void translate_errno(const std::exception_ptr& failure, void*) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+}  // namespace
+}  // namespace tensorferry
+
+NB_MODULE(_native, module) {
+  using namespace tensorferry;
+  nb::set_leak_warnings(false);  // Daemon threads may still hold objects at exit.
+  nb::register_exception_translator(translate_errno);
+  bind_dlpack(module);
+
+  nb::class_<Walk>(module, "Walk")
+      .def("__init__", make_walk)
+      .def_prop_ro("nbytes", &Walk::nbytes)
+      .def("spans", [](const Walk& walk) {
+        std::vector<std::pair<int64_t, int64_t>> spans;
+        Cursor cursor(walk, 0, walk.nbytes());
+        for (Span span; (span = cursor.take()).nbytes;) spans.emplace_back(span.address, span.nbytes);
+        return spans;
+      });
+
+  // `close` keeps the GIL: it waits only for writers, which never need it.
+  nb::class_<Gate>(module, "Gate")
+      .def(nb::init<>())
+      .def("close", &Gate::close)
+      .def_prop_ro("closed", &Gate::closed);
+
+  module.def("copy_threads", copy_threads);
+  module.def("has_streaming_stores", has_streaming_stores);
+  module.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
+  module.def(
+      "copy",
+      [](const Walk& source, const Walk& destination, Gate& gate, bool portable) {
+        require_same_size(source, destination);
+        unlocked([&] { copy(source, destination, gate, portable); });
+      },
+      "source"_a, "destination"_a, "gate"_a, "portable"_a = false);
+  module.def("read_process", [](pid_t pid, const Walk& source, const Walk& destination, Gate& gate) {
+    require_same_size(source, destination);
+    unlocked([&] { read_process(pid, source, destination, gate); });
+  });
+  module.def("send", [](int socket, const Walk& source) {
+    unlocked([&] { tensorferry::send(socket, source); });
+  });
+  module.def("receive", [](int socket, const Walk& destination, Gate& gate) {
+    unlocked([&] { receive(socket, destination, gate); });
+  });
+  module.def("madvise", [](uintptr_t address, size_t nbytes, int advice) {
+    unlocked([&] {
+      if (madvise(reinterpret_cast<void*>(address), nbytes, advice) != 0)
+        throw std::system_error(errno, std::generic_category());
+    });
+  });
+}

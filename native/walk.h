@@ -1,0 +1,67 @@
+// One side of a transfer: scattered pieces of memory, visited in order as one stream of bytes.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace tensorferry {
+
+struct Span {
+  int64_t address;
+  int64_t nbytes;
+};
+
+using Loop = std::pair<int64_t, int64_t>;  // count, stride in bytes
+constexpr size_t kMaxLoops = 8;
+
+// A piece of `run` bytes at every base + row + index * stride. The last loop turns fastest.
+struct Pieces {
+  std::vector<int64_t> bases;
+  std::vector<int64_t> rows;
+  std::vector<Loop> loops;
+  int64_t run;
+};
+
+class Walk {
+ public:
+  // `pieces.bases[i]` is an offset into `regions[region_ids[i]]`. Throws std::invalid_argument
+  // unless every piece lies inside its region, so a Walk is safe to build from a peer's numbers.
+  void add(Pieces pieces, const std::vector<int64_t>& region_ids, const std::vector<Span>& regions);
+  int64_t nbytes() const { return ends_.empty() ? 0 : ends_.back(); }
+
+ private:
+  friend class Cursor;
+  std::vector<Pieces> groups_;
+  std::vector<int64_t> ends_;  // the stream position at which each group ends
+};
+
+// Reads the part [begin, end) of a Walk's stream.
+class Cursor {
+ public:
+  Cursor(const Walk& walk, int64_t begin, int64_t end);
+
+  // The next contiguous bytes, with adjacent pieces merged. Empty at the end.
+  Span take();
+  // The same, into at most `capacity` vectors. Returns how many were filled.
+  size_t fill(iovec* vectors, size_t capacity);
+
+ private:
+  void seek(size_t group, int64_t position);
+  void step();
+
+  const Walk& walk_;
+  int64_t left_;
+  size_t group_ = 0, base_ = 0, row_ = 0;
+  std::array<int64_t, kMaxLoops> index_{};
+  int64_t within_row_ = 0;
+  Span piece_{};
+};
+
+// Drops `nbytes` from the front of a list of vectors, after a partial read or write.
+void consume(iovec*& vectors, size_t& count, size_t nbytes);
+
+}  // namespace tensorferry

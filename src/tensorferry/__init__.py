@@ -1,0 +1,42 @@
+"""Moves tensors between the processes of an LLM system with the fewest possible copies."""
+
+from tensorferry.errors import (
+    Aborted,
+    Corrupt,
+    LayoutMismatch,
+    Missing,
+    PeerLost,
+    StoreFull,
+    TensorferryError,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+)
+from tensorferry.kv.cache import PagedCache
+from tensorferry.kv.endpoint import KVEndpoint
+from tensorferry.kv.handles import Incoming, Offer
+from tensorferry.kv.job import Report
+from tensorferry.kv.layout import KVLayout
+from tensorferry.kv.link import Link
+from tensorferry.kv.tickets import make_ticket
+
+__all__ = [
+    "Aborted",
+    "Corrupt",
+    "Incoming",
+    "KVEndpoint",
+    "KVLayout",
+    "LayoutMismatch",
+    "Link",
+    "Missing",
+    "Offer",
+    "PagedCache",
+    "PeerLost",
+    "Report",
+    "StoreFull",
+    "TensorferryError",
+    "Timeout",
+    "Unauthorized",
+    "Unavailable",
+    "make_ticket",
+]

@@ -1,0 +1,95 @@
+"""One of the demo's two processes. Only they import torch and transformers."""
+
+import os
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from tensorferry.integrations.transformers import SendingCache, layout_of, received_cache
+from tensorferry.kv.cache import PagedCache
+from tensorferry.kv.endpoint import KVEndpoint
+from tensorferry.kv.job import Report
+
+_REQUEST = "demo"
+
+
+class _TimedCache(SendingCache):
+    last_update = 0.0
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        self.last_update = time.monotonic()
+        return super().update(*args, **kwargs)
+
+
+class Side:
+    def __init__(self, name: str, prompt: str, new_tokens: int, transport: str | None) -> None:
+        torch.set_grad_enabled(False)
+        transformers.logging.disable_progress_bar()
+        name = os.path.expanduser(name)
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            self._prompt = self._tokenizer(prompt, verbose=False).input_ids
+            config = transformers.AutoConfig.from_pretrained(name)
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Cannot load the model {name!r}: {error}") from None
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if not prompt or not self._prompt:
+            raise ValueError("The prompt is empty.")
+        if context and len(self._prompt) + new_tokens > context:
+            raise ValueError(
+                f"A prompt of {len(self._prompt):,} tokens and {new_tokens:,} new ones do not fit "
+                f"this model's context of {context:,}."
+            )
+        self._new_tokens = new_tokens
+        layout = layout_of(self._model)
+        blocks = -(-len(self._prompt) // layout.block_size)
+        self._blocks = np.random.default_rng().permutation(blocks)  # Each side has its own order.
+        self._pool = PagedCache.allocate(layout, blocks, framework="torch")
+        self._endpoint = KVEndpoint(self._pool, model=name, transport=transport)
+
+    def address(self) -> str:
+        return self._endpoint.address
+
+    def connect(self, address: str) -> int:
+        self._link = self._endpoint.connect([address])
+        return len(self._prompt)
+
+    def prefill(self) -> tuple[int, float]:
+        """The first new token, and when the last layer's keys and values were computed."""
+        cache = _TimedCache(self._model, self._pool, self._link, _REQUEST, self._blocks)
+        token = self._next_token(self._prompt, cache)
+        cache.wait()
+        return token, cache.last_update
+
+    def receive(self) -> tuple[float, Report]:
+        tokens = len(self._prompt)
+        report = self._endpoint.expect(_REQUEST, self._blocks, tokens).wait(timeout=None)
+        self._cache = received_cache(self._model, self._pool, self._blocks, tokens)
+        return time.monotonic(), report
+
+    def decode(self, first_token: int) -> tuple[list[int], str]:
+        tokens = self._continue(first_token, self._cache)
+        return tokens, self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def recompute(self) -> tuple[list[int], float]:
+        """The tokens with no hand-off, and the seconds that prefill took."""
+        cache = transformers.DynamicCache(config=self._model.config)
+        started = time.monotonic()
+        first_token = self._next_token(self._prompt, cache)
+        seconds = time.monotonic() - started
+        return self._continue(first_token, cache), seconds
+
+    def _next_token(self, tokens: list[int], cache: Any) -> int:
+        output = self._model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
+        return int(output.logits[0, -1].argmax())
+
+    def _continue(self, first_token: int, cache: Any) -> list[int]:
+        stops = np.ravel(self._model.generation_config.eos_token_id).tolist()
+        tokens = [first_token]
+        while len(tokens) < self._new_tokens and tokens[-1] not in stops:
+            tokens.append(self._next_token(tokens[-1:], cache))
+        return tokens

@@ -1,0 +1,1 @@
+"""Handing paged KV caches from prefill workers to decode workers."""

@@ -1,0 +1,161 @@
+"""Plans the copy between two caches that may differ in TP size, block size and strides. No I/O."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorferry.errors import LayoutMismatch
+from tensorferry.kv.cache import Geometry, Placement
+from tensorferry.kv.coverage import Box
+from tensorferry.kv.layout import head_range, served_heads, value_dim
+from tensorferry.tensors.dtypes import DTYPES
+from tensorferry.transfer.plan import Axis, Numbers, Pattern, Pieces, Plan, patterns
+
+_Strides = tuple[int, int, int, int]
+
+
+def check_convertible(source: Geometry, destination: Geometry, peer: str) -> None:
+    sent, held = _meaning(source), _meaning(destination)
+    for name in sent:
+        if sent[name] != held[name]:
+            raise LayoutMismatch(
+                f"The sender's {name} is {sent[name]!r}, but the receiver's is {held[name]!r} "
+                f"(peer at {peer}). Start both engines with the same {name}.\n"
+                f"  sender:   {source.layout}\n  receiver: {destination.layout}"
+            )
+
+
+def _meaning(geometry: Geometry) -> dict[str, object]:
+    """All that must be equal on both sides. The rest is converted."""
+    layout, parts = geometry.layout, geometry.parts
+    opaque = layout.encoding is not None
+    return {
+        "layers": layout.layers,
+        "kv_heads": layout.kv_heads,
+        "head_dim": layout.head_dim,
+        "value_dim": value_dim(layout),
+        "dtype": layout.dtype,
+        "key_scales dtype": parts["key_scales"].dtype if "key_scales" in parts else None,
+        "value_scales dtype": parts["value_scales"].dtype if "value_scales" in parts else None,
+        "encoding": layout.encoding,
+        "block_size, under an encoding": layout.block_size if opaque else None,
+        # Transposing a cell whose bytes only a kernel understands would scramble it.
+        "order within an encoded cell": sorted(
+            {
+                f"{name}: {'tokens' if p.strides[1] > p.strides[3] else 'elements'} outermost"
+                for name, part in parts.items()
+                for p in part.layers
+                if opaque and part.width > 1 and layout.block_size > 1
+            }
+        ),
+    }
+
+
+class _Kind(NamedTuple):
+    """Tensors of one kind are walked alike, so one Pieces covers them all."""
+
+    source: _Strides
+    destination: _Strides
+    width: int
+    itemsize: int
+
+
+class _Rows(NamedTuple):
+    """Runs of `tokens` tokens that cross no block boundary on either side."""
+
+    tokens: int
+    source_index: Numbers  # Into the block table.
+    source_slot: Numbers  # Within the block.
+    destination_index: Numbers
+    destination_slot: Numbers
+
+
+class Route:
+    """What one sending rank gives one receiving rank. The geometries must be convertible."""
+
+    def __init__(self, source: Geometry, destination: Geometry) -> None:
+        self.source, self.destination = source, destination
+        self.heads = served_heads(source.layout.tp_size, source.layout.tp_rank, destination.layout)
+        self._first_heads = head_range(source.layout).start, head_range(destination.layout).start
+        members: dict[_Kind, list[tuple[int, int, int, int, int]]] = {}
+        self._cell_bytes = 0  # For one layer, head and token.
+        for name, part in destination.parts.items():
+            itemsize = DTYPES[part.dtype].itemsize
+            self._cell_bytes += part.width * itemsize
+            theirs: list[Placement] = source.parts[name].layers
+            for layer, (there, here) in enumerate(zip(theirs, part.layers, strict=True)):
+                kind = _Kind(there.strides, here.strides, part.width, itemsize)
+                members.setdefault(kind, []).append((layer, *there[:2], *here[:2]))
+        # Rows of layer, source region and offset, destination region and offset.
+        self._kinds = {k: np.array(sorted(m), np.int64).T.copy() for k, m in members.items()}
+
+    def movable(self, offered: range, wanted: range) -> range:
+        """The offered tokens that can move now.
+
+        An encoded cell moves whole and once, with the write that has its last wanted token.
+        """
+        if self.destination.layout.encoding is None or not offered:
+            return offered
+        size = self.destination.layout.block_size
+        stop = offered.stop if offered.stop >= wanted.stop else offered.stop // size * size
+        return range(offered.start // size * size, stop)
+
+    def extend(
+        self, plan: Plan, source: Numbers, destination: Numbers, box: Box, layers: list[int]
+    ) -> None:
+        """Add a box to the plan, given both block tables."""
+        tokens = self._copied(box.tokens)
+        sizes = self.source.layout.block_size, self.destination.layout.block_size
+        source_head, destination_head = (box.heads.start - first for first in self._first_heads)
+        chosen = np.zeros(self.destination.layout.layers, bool)
+        chosen[layers] = True
+        for kind, members in self._kinds.items():
+            _, *places = members.compress(chosen[members[0]], axis=1)
+            for rows in _cut(tokens.start, tokens.stop, *sizes):
+                walk_there, walk_here = _patterns(kind, rows.tokens, len(box.heads))
+                there = _offsets(kind.source, source[rows.source_index], rows.source_slot)
+                here = _offsets(
+                    kind.destination, destination[rows.destination_index], rows.destination_slot
+                )
+                there += source_head * kind.source[2]
+                here += destination_head * kind.destination[2]
+                plan.source.append(Pieces(places[0], places[1], there, *walk_there))
+                plan.destination.append(Pieces(places[2], places[3], here, *walk_here))
+
+    def nbytes(self, claims: dict[Box, list[int]]) -> int:
+        return self._cell_bytes * sum(
+            len(layers) * len(box.heads) * len(self._copied(box.tokens))
+            for box, layers in claims.items()
+        )
+
+    def _copied(self, tokens: range) -> range:
+        if self.destination.layout.encoding is None:
+            return tokens
+        size = self.destination.layout.block_size
+        return range(tokens.start - tokens.start % size, tokens.stop + -tokens.stop % size)
+
+
+def _offsets(strides: _Strides, blocks: Numbers, slots: Numbers) -> Numbers:
+    return blocks * strides[0] + slots * strides[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _patterns(kind: _Kind, tokens: int, heads: int) -> tuple[Pattern, Pattern]:
+    counts = tokens, heads, kind.width
+    return patterns(map(Axis, counts, kind.source[1:], kind.destination[1:]), kind.itemsize)
+
+
+@functools.lru_cache(maxsize=8)  # A request's layers arrive one by one, with the same range.
+def _cut(start: int, stop: int, source_size: int, destination_size: int) -> list[_Rows]:
+    firsts = np.arange(start - start % source_size, stop, source_size)
+    firsts[0] = start
+    if source_size != destination_size:
+        others = np.arange(start + -start % destination_size, stop, destination_size)
+        firsts = np.union1d(firsts, others)
+    lengths = np.append(firsts[1:], stop) - firsts
+    return [
+        _Rows(length, *np.divmod(alike, source_size), *np.divmod(alike, destination_size))
+        for length in sorted(set(lengths.tolist()))
+        for alike in [firsts[lengths == length]]
+    ]

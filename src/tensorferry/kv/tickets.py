@@ -1,0 +1,71 @@
+"""Tickets: signed text that tells a decode worker where an offer is."""
+
+import base64
+import secrets
+from collections.abc import Sequence
+
+import msgspec
+
+from tensorferry.errors import Unauthorized
+from tensorferry.kv.selection import check_request_id
+from tensorferry.transfer.auth import Token
+
+_PREFIX = "tf1."
+_MAX_LENGTH = 4096
+
+
+class Ticket(msgspec.Struct, array_like=True, frozen=True):
+    """Without an offer it is an issuer: what `make_ticket` needs to know of an endpoint."""
+
+    address: str
+    incarnation: bytes
+    tp_size: int
+    tp_rank: int
+    request: str = ""
+    offer: bytes = b""  # Random, so a ticket never matches a later offer with the same request id.
+    early: bool = False
+
+    def issue(self, request: str, *, early: bool) -> "Ticket":
+        offer = secrets.token_bytes(16)
+        return msgspec.structs.replace(self, request=request, offer=offer, early=early)
+
+
+def _text(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def _signed(body: str, token: Token) -> str:
+    return f"{body}.{_text(token.sign(b'ticket', body.encode()))}"
+
+
+def seal(ticket: Ticket, token: Token) -> str:
+    return _signed(_PREFIX + _text(msgspec.msgpack.encode(ticket)), token)
+
+
+def unseal(text: str, token: Token) -> Ticket:
+    """Nothing in the text is parsed until its signature has been checked."""
+    if not isinstance(text, str):
+        raise TypeError(f"A ticket is a str, not {type(text).__name__}.")
+    if len(text) <= _MAX_LENGTH and text.isascii() and text.startswith(_PREFIX):
+        body = text.rpartition(".")[0]
+        if secrets.compare_digest(text, _signed(body, token)):
+            data = base64.urlsafe_b64decode(body.removeprefix(_PREFIX) + "==")
+            return msgspec.msgpack.decode(data, type=Ticket)
+    raise Unauthorized("This is not a ticket, or it was altered or signed with another token.")
+
+
+def unseal_all(texts: Sequence[str] | str, token: Token) -> list[Ticket]:
+    tickets = [unseal(text, token) for text in ([texts] if isinstance(texts, str) else texts)]
+    if not all(ticket.offer for ticket in tickets):
+        raise ValueError("This is an endpoint's issuer. Make a ticket from it with make_ticket.")
+    return tickets
+
+
+def make_ticket(issuer: str, request_id: str, *, token: str | bytes | None = None) -> str:
+    """A ticket for an offer that is yet to be made, by a process that has no cache.
+
+    `issuer` is the `issuer` of the endpoint that will call `offer(..., ticket=ticket)`. A `fetch`
+    that comes before that waits for it.
+    """
+    key = Token(token)
+    return seal(unseal(issuer, key).issue(check_request_id(request_id), early=True), key)

@@ -1,0 +1,112 @@
+"""A connection on the reactor: sending never waits, and the loss of the peer is noticed."""
+
+import select
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from tensorferry.errors import PeerLost, TensorferryError
+from tensorferry.transfer.reactor import Reactor
+from tensorferry.transfer.wire import HEADER, MAX_FRAME, Message, Wire, body_size, decode, frame
+
+_MAX_BACKLOG = 64 << 20
+
+# The kernel notices a silent host, so an idle endpoint never wakes. Probes give up 5 s after the
+# last packet. A message sent just before that starts a second wait of 4.5 s: under 10 s in all.
+_LIVENESS = (
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 4500),
+)
+
+
+class Channel:
+    """Used under the reactor's lock. An error raised by `on_message` closes the channel."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        wire: Wire,
+        kinds: Any,
+        on_message: Callable[[Any], None],
+        on_close: Callable[[TensorferryError], None],
+    ) -> None:
+        self._reactor = reactor
+        self._wire = wire
+        self._kinds = kinds
+        self._handlers: tuple[Callable[[Any], None], Callable[[TensorferryError], None]] | None
+        self._handlers = on_message, on_close
+        self._inbox = bytearray()
+        self._backlog = bytearray()
+        for option in () if wire.is_local else _LIVENESS:
+            wire.socket.setsockopt(*option)
+        reactor.watch(wire.socket, self._on_ready)
+
+    @property
+    def closed(self) -> bool:
+        return self._handlers is None
+
+    def send(self, message: Message) -> None:
+        """Never raises and never calls back: a failure closes the channel later."""
+        if self.closed or len(self._backlog) > _MAX_BACKLOG:
+            return
+        was_waiting = bool(self._backlog)
+        self._backlog += frame(message)
+        if not was_waiting:
+            self._flush()
+            if self._backlog:
+                self._reactor.watch_writes(self._wire.socket, True)
+        elif len(self._backlog) > _MAX_BACKLOG:
+            error = PeerLost(f"The peer at {self._wire.peer} has stopped reading its messages.")
+            self._reactor.call_later(0, lambda: self.close(error))
+
+    def close(self, error: TensorferryError) -> None:
+        if self._handlers is None:
+            return
+        (_, on_close), self._handlers = self._handlers, None
+        self._reactor.forget(self._wire.socket)
+        self._wire.close()
+        self._inbox, self._backlog = bytearray(), bytearray()
+        on_close(error)
+
+    def _flush(self) -> None:
+        try:
+            del self._backlog[: self._wire.socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The reading side reports the loss, after the messages that came before it.
+            self._backlog.clear()
+            self._wire.interrupt()
+
+    def _on_ready(self, events: int) -> None:
+        if events & select.EPOLLOUT and len(self._backlog) <= _MAX_BACKLOG:
+            self._flush()
+            self._reactor.watch_writes(self._wire.socket, bool(self._backlog))
+        try:
+            data = self._wire.socket.recv(1 << 16)
+            if not data:
+                raise ConnectionError("it closed the connection")
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return self.close(self._wire.lost(error))
+        self._inbox += data
+        try:
+            self._deliver()
+        except TensorferryError as error:
+            self.close(error)
+        except Exception as error:
+            self.close(PeerLost(f"Dropped the peer at {self._wire.peer}: {error!r}."))
+            raise
+
+    def _deliver(self) -> None:
+        inbox = self._inbox
+        while self._handlers and len(inbox) >= HEADER.size:
+            end = HEADER.size + body_size(inbox, MAX_FRAME)
+            if len(inbox) < end:
+                return
+            message = decode(inbox[HEADER.size : end], self._kinds)
+            del inbox[:end]
+            self._handlers[0](message)

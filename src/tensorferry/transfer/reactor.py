@@ -1,0 +1,141 @@
+"""One thread for an endpoint's sockets and timers, and one lock for all of its state."""
+
+import contextlib
+import heapq
+import itertools
+import logging
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from tensorferry.transfer.wire import close_on_fork
+
+log = logging.getLogger("tensorferry")
+
+
+class Monitor:
+    """A lock that runs deferred calls after its release, so users' callbacks never run under it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._deferred: list[Callable[[], object]] = []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        deferred, self._deferred = self._deferred, []
+        self._lock.release()
+        for call in deferred:
+            call()
+
+    def defer(self, call: Callable[[], object]) -> None:
+        self._deferred.append(call)
+
+
+class Reactor:
+    """Handlers and timers run under `lock`, and methods need it held, unless they say otherwise."""
+
+    def __init__(self) -> None:
+        self.lock = Monitor()
+        self.stopped = False
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self._timers: dict[int, Callable[[], None]] = {}
+        self._schedule: list[tuple[float, int]] = []  # A heap, which may name cancelled timers.
+        self._posted: list[Callable[[], None]] = []
+        self._numbers = itertools.count()
+        self._wakes_at = float("inf")
+        self._threads: set[threading.Thread] = set()
+        self._bell, self._ear = map(close_on_fork, socket.socketpair())
+        self._bell.setblocking(False)
+        self.watch(self._ear, lambda _: self._hear())
+        with self.lock:
+            self.spawn("reactor", self._run)
+
+    def watch(self, connection: socket.socket, handler: Callable[[int], None]) -> None:
+        """Call `handler(events)` whenever the socket may be readable."""
+        connection.setblocking(False)
+        self._handlers[connection.fileno()] = handler
+        self._epoll.register(connection, select.EPOLLIN)
+
+    def watch_writes(self, connection: socket.socket, wanted: bool) -> None:
+        self._epoll.modify(connection, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+
+    def forget(self, connection: socket.socket) -> None:
+        if self._handlers.pop(connection.fileno(), None):
+            self._epoll.unregister(connection)
+
+    def call_later(self, seconds: float | None, call: Callable[[], None]) -> int:
+        """Returns a number for `cancel`. With None, the time never comes."""
+        timer = next(self._numbers)
+        if seconds is not None:
+            when = time.monotonic() + seconds
+            self._timers[timer] = call
+            heapq.heappush(self._schedule, (when, timer))
+            if when < self._wakes_at:
+                self._wakes_at = when
+                self._wake()
+        return timer
+
+    def post(self, call: Callable[[], None]) -> None:
+        """Run it soon. Safe with or without the lock, and from a finalizer."""
+        self._posted.append(call)
+        self._wake()
+
+    def cancel(self, timer: int) -> None:
+        self._timers.pop(timer, None)
+        if len(self._schedule) > 2 * len(self._timers) + 256:
+            self._schedule = sorted(item for item in self._schedule if item[1] in self._timers)
+
+    def spawn(self, name: str, work: Callable[[], None]) -> None:
+        """Run blocking work on a thread of its own, without the lock. `join` waits for it."""
+        thread = threading.Thread(target=work, name=f"tensorferry-{name}", daemon=True)
+        thread.start()
+        self._threads = {other for other in self._threads if other.is_alive()} | {thread}
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._wake()
+
+    def join(self, timeout: float) -> None:
+        """Wait for the threads to end after `stop`. Call it without the lock."""
+        deadline = time.monotonic() + timeout
+        for thread in self._threads - {threading.current_thread()}:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # It is already awake, or has stopped.
+            self._bell.send(b"\0", socket.MSG_NOSIGNAL)
+
+    def _hear(self) -> None:
+        self._ear.recv(4096)
+        while self._posted:
+            self._posted.pop(0)()
+
+    def _run(self) -> None:
+        with self._epoll, self._bell, self._ear:
+            ready: list[tuple[int, int]] = []
+            while True:
+                with self.lock:
+                    if self.stopped:
+                        self._handlers.clear()
+                        self._timers.clear()
+                        return
+                    try:
+                        self._dispatch(ready)
+                    except Exception:  # Every other transfer depends on this thread.
+                        log.exception("tensorferry's event thread hit an unexpected error.")
+                    self._wakes_at = self._schedule[0][0] if self._schedule else float("inf")
+                wait = min(max(0, self._wakes_at - time.monotonic()), 86_400)
+                ready = self._epoll.poll(wait, 64)
+
+    def _dispatch(self, ready: list[tuple[int, int]]) -> None:
+        for fd, events in ready:
+            if handler := self._handlers.get(fd):
+                handler(events)
+        while self._schedule and self._schedule[0][0] <= time.monotonic():
+            if call := self._timers.pop(heapq.heappop(self._schedule)[1], None):
+                call()

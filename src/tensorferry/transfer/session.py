@@ -1,0 +1,118 @@
+"""The two ends of a connection: a Source exposes regions, and a Reader copies from them.
+
+Making them is a conversation on the wire, in which the reader picks the fastest transport that
+works and both learn why the faster ones did not.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.errors import Corrupt, Unavailable
+from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
+from tensorferry.transfer.plan import Pieces, Plan
+from tensorferry.transfer.regions import Regions, locate
+from tensorferry.transfer.transports import TRANSPORTS
+from tensorferry.transfer.transports.base import PeerRegion, Puller, Server
+from tensorferry.transfer.wire import Message, Refusal, Wire
+
+_ZERO = np.zeros(1, np.int64)
+
+
+class Exposed(Message, frozen=True):
+    regions: list[PeerRegion]  # The last is the table of holds.
+    demand: str | None
+
+
+class Choice(Message, frozen=True):
+    """First a transport to try, and then, once one works, the same again as `final`."""
+
+    transport: str
+    skipped: dict[str, str]
+    final: bool
+
+
+class Source:
+    """Once it is made, its owner runs `server`, if there is one, on a thread and then closes it."""
+
+    def __init__(self, wire: Wire, regions: Regions, demand: str | None) -> None:
+        self.holds = HoldTable()
+        self.server: Server | None = None
+        exposed = Regions([*regions.all, self.holds.region])
+        described = [PeerRegion(r.address, r.nbytes, r.fd is not None) for r in exposed.all]
+        wire.send(Exposed(described, demand))
+        try:
+            while not (choice := wire.receive(Choice)).final:
+                if choice.transport not in TRANSPORTS or self.server:
+                    raise Corrupt(f"The peer cannot ask for {choice.transport!r} here.")
+                self.server = TRANSPORTS[choice.transport].serve(wire, exposed)
+        except BaseException:
+            if self.server:
+                self.server.close()
+            raise
+        self.choice = choice
+
+
+class Reader:
+    """One thread reads and closes it; any thread may `interrupt` it."""
+
+    def __init__(self, wire: Wire, demand: str | None) -> None:
+        exposed = wire.receive(Exposed)
+        try:
+            self.choice, self._puller = _choose(wire, exposed, demand)
+        except Unavailable as error:
+            wire.send(Refusal.of(error))
+            raise
+        try:
+            wire.send(self.choice)
+        except BaseException:
+            self.close()
+            raise
+        self._hold_region = np.array([len(exposed.regions) - 1], np.int64)
+        self._seen = np.empty(MAX_HOLDS, np.int64)
+        self._seen_regions, _ = locate([self._seen])
+
+    def read(self, plan: Plan, into: Regions, gate: _native.Gate, holds: Sequence[int]) -> bool:
+        """Copy the plan's bytes. They are whole and right only if this returns True.
+
+        False means that the gate was closed or a hold was revoked.
+        """
+        self._puller.pull(plan.source, _native.Walk(into.table, plan.destination), gate)
+        _native.fence()  # The holds must be looked at after the bytes.
+        slots = np.array([hold % MAX_HOLDS * 8 for hold in holds], np.int64)
+        seen = [Pieces(_ZERO, _ZERO, _ZERO, (), slots.nbytes)]
+        self._puller.pull(
+            [Pieces(self._hold_region, _ZERO, slots, (), 8)],
+            _native.Walk(self._seen_regions.table, seen),
+            gate,
+        )
+        return not gate.closed and self._seen[: len(holds)].tolist() == list(holds)
+
+    def interrupt(self) -> None:
+        self._puller.interrupt()
+
+    def close(self) -> None:
+        self._puller.close()
+
+
+def _choose(wire: Wire, exposed: Exposed, demand: str | None) -> tuple[Choice, Puller]:
+    if demand and exposed.demand and demand != exposed.demand:
+        raise Unavailable(
+            f"The sender demands transport {exposed.demand!r}, and the receiver {demand!r}."
+        )
+    demand = demand or exposed.demand
+    skipped: dict[str, str] = {}
+    for name, transport in TRANSPORTS.items():
+        if demand not in (None, name):
+            skipped[name] = f"transport={demand!r} was demanded"
+        elif obstacle := transport.obstacle(wire, exposed.regions):
+            skipped[name] = obstacle
+        else:
+            wire.send(Choice(name, {}, final=False))
+            try:
+                return Choice(name, skipped, final=True), transport.attach(wire, exposed.regions)
+            except Unavailable as error:
+                skipped[name] = str(error)
+    reason = skipped.get(demand or "tcp", "this version does not have it")
+    raise Unavailable(f"Cannot use transport {demand!r}: {reason}.")

@@ -1,0 +1,61 @@
+"""What a transport provides: a way for a reader to copy from a source's regions into its own."""
+
+from typing import NamedTuple, Protocol
+
+from tensorferry._native import Gate, Walk
+from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.regions import Regions
+from tensorferry.transfer.wire import Wire
+
+OTHER_HOST = (
+    "the peer is on another host or in another network namespace; "
+    "containers on one host can meet at a socket path that they share"
+)
+
+
+class PeerRegion(NamedTuple):
+    """A region as its source describes it."""
+
+    address: int
+    nbytes: int
+    shared: bool
+
+
+class End:
+    """What a transport keeps for one connection. One thread owns it; any may `interrupt` it."""
+
+    def interrupt(self) -> None:
+        """Make a call that is waiting for the peer return."""
+
+    def close(self) -> None:
+        pass
+
+
+class Server(End):
+    """A source's end, for a transport in which the source has work to do."""
+
+    def run(self) -> None:
+        """Serve reads until the peer goes or `interrupt` is called."""
+        raise NotImplementedError
+
+
+class Puller(End):
+    """A reader's end."""
+
+    def pull(self, source: list[Pieces], destination: Walk, gate: Gate) -> None:
+        """Copy the pieces, writing only through the gate. A later pull sees memory no older.
+
+        ValueError if they lie outside the source's regions; OSError or PeerLost if it has gone.
+        """
+        raise NotImplementedError
+
+
+class Transport(Protocol):
+    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
+        """Why this cannot work, and the remedy, if the reader can tell without trying."""
+
+    def serve(self, wire: Wire, regions: Regions) -> Server | None:
+        """The source's half of the set-up."""
+
+    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+        """The reader's half. It raises Unavailable only after reading all that `serve` sent."""

@@ -1,0 +1,57 @@
+"""`process`: the reader has the kernel copy from the source's address space, with threads."""
+
+import socket
+import struct
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.errors import Unavailable
+from tensorferry.tensors.dlpack import address_of
+from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.regions import Regions, region_table
+from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller
+from tensorferry.transfer.wire import Wire
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def _peer_pid(wire: Wire) -> int:
+    """As the kernel knows it, so a peer cannot point us at another process. 0 if out of sight."""
+    credentials = wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[0])
+
+
+class Process:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
+        if not wire.is_local:
+            return OTHER_HOST
+        if not _peer_pid(wire):
+            return "the peer is in another PID namespace; let the two containers share one"
+        return None
+
+    def serve(self, wire: Wire, regions: Regions) -> None:
+        pass
+
+    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+        puller = _Remote(_peer_pid(wire), regions)
+        first, probe = np.zeros(1, np.int64), np.zeros(1, np.uint8)
+        one_byte = [Pieces(first, first, first, (), 1)]
+        try:
+            destination = _native.Walk(region_table([(address_of(probe), 1)]), one_byte)
+            puller.pull(one_byte, destination, _native.Gate())
+        except OSError as error:
+            raise Unavailable(
+                f"the kernel denies process_vm_readv ({error.strerror}); run both sides as one "
+                "user with kernel.yama.ptrace_scope=0, or give the reader CAP_SYS_PTRACE"
+            ) from error
+        return puller
+
+
+class _Remote(Puller):
+    def __init__(self, pid: int, regions: list[PeerRegion]) -> None:
+        self._pid = pid
+        self._table = region_table((region.address, region.nbytes) for region in regions)
+
+    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
+        _native.read_process(self._pid, _native.Walk(self._table, source), destination, gate)

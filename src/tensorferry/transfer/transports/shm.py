@@ -1,0 +1,52 @@
+"""`shm`: the reader maps the source's shared memory once, and copies from it with threads."""
+
+import os
+
+from tensorferry import _native
+from tensorferry.errors import Unavailable
+from tensorferry.tensors.dlpack import address_of
+from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.regions import Regions, region_table
+from tensorferry.transfer.shared_memory import map_peer_segment
+from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller
+from tensorferry.transfer.wire import Wire
+
+
+class Shm:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
+        if not wire.is_local:
+            return OTHER_HOST
+        if not all(region.shared for region in regions):
+            return "the source is not in shared memory; let tensorferry allocate it"
+        return None
+
+    def serve(self, wire: Wire, regions: Regions) -> None:
+        for region in regions.all:
+            if region.fd is not None:
+                wire.send_fd(region.fd)
+
+    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+        fds: list[int] = []
+        try:
+            fds.extend(wire.receive_fd() for _ in regions)
+            try:
+                return _Mapped(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
+            except (OSError, ValueError) as error:
+                raise Unavailable(f"the source's memory cannot be mapped ({error})") from error
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+
+class _Mapped(Puller):
+    def __init__(self, views: list[Array]) -> None:
+        self._views = views
+        self._table = region_table((address_of(view), view.nbytes) for view in views)
+
+    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
+        _native.copy(_native.Walk(self._table, source), destination, gate)
+
+    def close(self) -> None:
+        self._table = region_table([])
+        self._views.clear()

@@ -1,0 +1,60 @@
+"""`tcp`: the reader asks for pieces, and they stream from one pool straight into the other.
+
+Payloads have a connection of their own, so an abort never waits behind them.
+"""
+
+from tensorferry import _native
+from tensorferry.errors import TensorferryError
+from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.reactor import log
+from tensorferry.transfer.regions import Regions
+from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server
+from tensorferry.transfer.wire import Message, Wire
+
+
+class Read(Message, frozen=True):
+    """Answered by the bare bytes of the pieces."""
+
+    pieces: list[Pieces]
+
+
+class Tcp:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> None:
+        return None
+
+    def serve(self, wire: Wire, regions: Regions) -> Server:
+        return _Streamer(wire.open_sibling(), regions)
+
+    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+        return _Stream(wire.open_sibling())
+
+
+class _Lane(End):
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def interrupt(self) -> None:
+        self._wire.interrupt()
+
+    def close(self) -> None:
+        self._wire.close()
+
+
+class _Streamer(_Lane, Server):
+    def __init__(self, wire: Wire, regions: Regions) -> None:
+        super().__init__(wire)
+        self._regions = regions
+
+    def run(self) -> None:
+        try:
+            while True:
+                walk = _native.Walk(self._regions.table, self._wire.receive(Read).pieces)
+                _native.send(self._wire.socket.fileno(), walk)
+        except (TensorferryError, OSError, ValueError, TypeError) as error:
+            log.debug("Stopped streaming to %s: %s", self._wire.peer, error)
+
+
+class _Stream(_Lane, Puller):
+    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
+        self._wire.send(Read(source))
+        _native.receive(self._wire.socket.fileno(), destination, gate)

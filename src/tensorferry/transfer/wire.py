@@ -1,0 +1,154 @@
+"""Typed messages on a socket: a 4-byte little-endian length, then a msgpack struct."""
+
+import contextlib
+import functools
+import os
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tensorferry import errors
+from tensorferry.errors import Corrupt, PeerLost, TensorferryError
+
+MAX_FRAME = 32 << 20
+HEADER = struct.Struct("<I")
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    """Later versions may append fields that have defaults; other changes need a new protocol."""
+
+
+class Refusal(Message, frozen=True):
+    """An error, on its way to the other side."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: TensorferryError) -> "Refusal":
+        return cls(type(error).__name__, str(error))
+
+    def error(self) -> TensorferryError:
+        return _ERRORS.get(self.kind, TensorferryError)(self.text)
+
+
+_ERRORS = {kind.__name__: kind for kind in errors.TensorferryError.__subclasses__()}
+_M = TypeVar("_M", bound=Message)
+_encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode  # Arrays are int64.
+
+
+def frame(message: Message) -> bytes:
+    body = _encode(message)
+    return HEADER.pack(len(body)) + body
+
+
+@functools.cache
+def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kinds, dec_hook=lambda _, data: np.frombuffer(data, np.int64))
+
+
+def decode(body: bytes | bytearray, kinds: Any) -> Any:
+    try:
+        return _decoder(kinds).decode(body)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Corrupt(f"The peer sent a malformed message: {error}.") from error
+
+
+def body_size(header: bytes | bytearray, limit: int) -> int:
+    size: int = HEADER.unpack_from(header)[0]
+    if size > limit:
+        raise Corrupt(f"The peer sent a frame of {size:,} bytes; the limit is {limit:,}.")
+    return size
+
+
+class Wire:
+    """A connection in blocking use. One thread owns it; any thread may `interrupt` it."""
+
+    def __init__(self, connection: socket.socket, peer: str) -> None:
+        self.socket = close_on_fork(connection)
+        self.peer = peer  # For messages.
+        self.is_local = connection.family == socket.AF_UNIX
+        self.deadline: float | None = None
+        self.open_sibling: Callable[[], Wire]  # Both sides call it to get another connection.
+        self._closing = threading.Lock()
+        if not self.is_local:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, message: Message) -> None:
+        with self._io():
+            self.socket.sendall(frame(message), socket.MSG_NOSIGNAL)
+
+    def receive(self, kind: type[_M], *, limit: int = MAX_FRAME) -> _M:
+        """The next message, which must be of this kind. A Refusal in its place is raised."""
+        message = decode(self._read(body_size(self._read(HEADER.size), limit)), kind | Refusal)
+        if isinstance(message, kind):
+            return message
+        raise message.error()
+
+    def send_fd(self, fd: int) -> None:
+        with self._io():
+            socket.send_fds(self.socket, [b"\0"], [fd])
+
+    def receive_fd(self) -> int:
+        with self._io():
+            _, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
+            if not fds:
+                raise ConnectionError("no descriptor arrived")
+        os.set_inheritable(fds[0], False)
+        return fds[0]
+
+    def interrupt(self) -> None:
+        with self._closing, contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._closing:
+            self.socket.close()
+
+    def lost(self, cause: OSError) -> PeerLost:
+        return PeerLost(f"Lost the peer at {self.peer}: {cause.strerror or cause}.")
+
+    def _read(self, nbytes: int) -> bytearray:
+        data = bytearray()
+        while len(data) < nbytes:
+            with self._io():
+                part = self.socket.recv(min(nbytes - len(data), 1 << 18))
+                if not part:
+                    raise ConnectionError("it closed the connection")
+            data += part
+        return data
+
+    @contextlib.contextmanager
+    def _io(self) -> Iterator[None]:
+        try:
+            if self.deadline is not None:
+                self.socket.settimeout(max(self.deadline - time.monotonic(), 1e-6))
+            elif self.socket.gettimeout() is not None:
+                self.socket.settimeout(None)
+            yield
+        except OSError as error:
+            raise self.lost(error) from error
+
+
+_sockets: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()
+
+
+def close_on_fork(connection: socket.socket) -> socket.socket:
+    """A forked child must not keep the socket open, or peers would not see its parent die."""
+    _sockets[id(connection)] = connection
+    return connection
+
+
+def _close_inherited() -> None:
+    for connection in list(_sockets.values()):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
