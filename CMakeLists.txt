@@ -8,6 +8,7 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   native/copy.cpp
   native/dlpack.cpp
+  native/mapping.cpp
   native/module.cpp
   native/pool.cpp
   native/process.cpp

@@ -4,8 +4,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <exception>
@@ -13,6 +11,7 @@
 
 #include "move.h"
 #include "pool.h"
+#include "unlocked.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -20,6 +19,7 @@ using namespace nb::literals;
 namespace tensorferry {
 
 void bind_dlpack(nb::module_& module);
+void bind_mapping(nb::module_& module);
 
 namespace {
 
@@ -45,25 +45,6 @@ void require_same_size(const Walk& source, const Walk& destination) {
     throw std::invalid_argument("the plan's source and destination differ in size");
 }
 
-// Runs `work` without the GIL. At interpreter exit, taking the GIL back ends a daemon thread by
-// unwinding it, which would abort the process if it happened in a destructor.
-template <typename Work>
-void unlocked(Work&& work) {
-  std::exception_ptr failure;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (const std::exception&) {
-    failure = std::current_exception();
-  }
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    for (;;) pause();  // nanobind would swallow the unwinding, which aborts too.
-  }
-  if (failure) std::rethrow_exception(failure);
-}
-
 void translate_errno(const std::exception_ptr& failure, void*) {
   try {
     std::rethrow_exception(failure);
@@ -81,6 +62,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Daemon threads may still hold objects at exit.
   nb::register_exception_translator(translate_errno);
   bind_dlpack(module);
+  bind_mapping(module);
 
   nb::class_<Walk>(module, "Walk")
       .def("__init__", make_walk)
@@ -117,11 +99,5 @@ NB_MODULE(_native, module) {
   });
   module.def("receive", [](int socket, const Walk& destination, Gate& gate) {
     unlocked([&] { receive(socket, destination, gate); });
-  });
-  module.def("madvise", [](uintptr_t address, size_t nbytes, int advice) {
-    unlocked([&] {
-      if (madvise(reinterpret_cast<void*>(address), nbytes, advice) != 0)
-        throw std::system_error(errno, std::generic_category());
-    });
   });
 }

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 _Numbers = NDArray[np.int64]
 
+HUGE_PAGE: int
+MAP_NORESERVE: int
+
 class Walk:
     """One side of a plan, resolved to addresses. It does not keep that memory alive."""
 
@@ -37,6 +40,9 @@ def receive(socket: int, destination: Walk, gate: Gate, /) -> None: ...
 def copy_threads() -> int: ...
 def has_streaming_stores() -> bool: ...
 def fence() -> None: ...
+def map(fd: int, nbytes: int, protection: int, flags: int, /) -> NDArray[np.uint8]:
+    """The start of a file, aligned to HUGE_PAGE. It is unmapped when its last view dies."""
+
 def madvise(address: int, nbytes: int, advice: int, /) -> None: ...
 def describe_capsule(capsule: object, /) -> tuple[int, int, int, list[int], list[int]]:
     """Address, DLPack type code, bits, shape, and strides in elements (empty if row-major)."""

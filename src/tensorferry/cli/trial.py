@@ -16,7 +16,7 @@ from tensorferry.kv.coverage import Box
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.layout import KVLayout, head_range
 from tensorferry.kv.reshard import Route
-from tensorferry.tensors.dtypes import DTYPES
+from tensorferry.tensors.dtypes import itemsize, numpy_dtype
 from tensorferry.transfer.plan import Numbers, Plan
 
 
@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     @property
     def piece(self) -> int:
         layout = self.layout
-        return layout.block_size * layout.kv_heads * layout.head_dim * DTYPES[layout.dtype].itemsize
+        return layout.block_size * layout.kv_heads * layout.head_dim * itemsize(layout.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +59,7 @@ def _pool(layout: KVLayout, blocks: int, shared: bool) -> PagedCache:
     else:
         heads = len(head_range(layout))
         shape = (2, layout.layers, blocks, heads, layout.block_size, layout.head_dim)
-        cache = PagedCache(layout, *np.empty(shape, layout.dtype).swapaxes(3, 4))
+        cache = PagedCache(layout, *np.empty(shape, numpy_dtype(layout.dtype)).swapaxes(3, 4))
     generator = np.random.default_rng()
     for tensor in (*cache.keys, *cache.values):
         words = tensor.swapaxes(1, 2).view(np.uint64)

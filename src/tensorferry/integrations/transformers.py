@@ -22,7 +22,7 @@ from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.job import Report
 from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
-from tensorferry.kv.selection import check_distinct, select
+from tensorferry.kv.selection import check_destination, select
 from tensorferry.tensors.dtypes import Array
 from tensorferry.tensors.frameworks import from_numpy, to_numpy
 
@@ -129,7 +129,7 @@ def _checked(cache: Any, model: Any, pool: PagedCache | None = None) -> Any:
 def _slots(pool: PagedCache, block_ids: Any, start: int, end: int) -> tuple[Array, Array]:
     """The block, and the place within it, of each token."""
     selection = select(memory_of(pool).geometry, "-", block_ids, end, start, None)
-    check_distinct(selection, pool.layout.block_size)
+    check_destination(selection, pool.layout)
     index, slot = np.divmod(np.arange(start, end), pool.layout.block_size)
     return selection.blocks[index], slot
 

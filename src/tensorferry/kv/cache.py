@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorferry.arguments import integer
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
-from tensorferry.tensors.dtypes import DTYPES, NAMES, Array, DType, resolve_dtype
+from tensorferry.tensors.dtypes import Array, DType, dtype_name, numpy_dtype
 from tensorferry.tensors.frameworks import (
     ALIGNMENT,
     from_numpy,
@@ -52,6 +52,10 @@ class Memory(NamedTuple):
     geometry: Geometry
     regions: Regions
     unwritable: str | None  # Why it cannot receive, if it cannot.
+
+    def emptied(self) -> "Memory":
+        """The description alone. Plans against it are refused."""
+        return self._replace(regions=Regions([]))
 
 
 class PagedCache:
@@ -110,16 +114,14 @@ class PagedCache:
         shapes: dict[str, tuple[tuple[int, ...], DType]] = {}
         for name, width in widths.items():
             if width:
-                shapes[f"{name}s"] = (*cell, width), DTYPES[layout.dtype]
+                shapes[f"{name}s"] = (*cell, width), numpy_dtype(layout.dtype)
             if width and scale_dtype is not None:
-                shapes[f"{name}_scales"] = cell, resolve_dtype(scale_dtype)
+                shapes[f"{name}_scales"] = cell, numpy_dtype(dtype_name(scale_dtype))
         sizes = {
             name: -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
             for name, (shape, dtype) in shapes.items()
         }
-        memory = np.frombuffer(
-            shared_memory.allocate(layout.layers * sum(sizes.values())), np.uint8
-        )
+        memory = shared_memory.allocate(layout.layers * sum(sizes.values()))
         tensors: dict[str, list[Any]] = {name: [] for name in shapes}
         offset = 0
         for _ in range(layout.layers):
@@ -166,7 +168,7 @@ def _describe(layout: KVLayout, given: dict[str, Any]) -> Memory:
     )
     parts = {
         name: Part(
-            NAMES[first.dtype], math.prod(first.shape[3:]), [next(placements) for _ in layers]
+            dtype_name(first.dtype), math.prod(first.shape[3:]), [next(placements) for _ in layers]
         )
         for name, layers in arrays.items()
         for first in layers[:1]
@@ -187,7 +189,7 @@ def _layers(name: str, tensors: Any, layout: KVLayout) -> list[Array]:
 def _check_part(name: str, layers: list[Array], layout: KVLayout, blocks: int) -> None:
     width = {"keys": (layout.head_dim,), "values": (value_dim(layout),)}.get(name, ())
     shape = (blocks, layout.block_size, len(head_range(layout)), *width)
-    dtype = DTYPES[layout.dtype] if width else layers[0].dtype
+    dtype = numpy_dtype(layout.dtype) if width else layers[0].dtype
     for layer, array in enumerate(layers):
         if array.shape != shape:
             raise ValueError(

@@ -46,9 +46,34 @@ class Coverage:
     def complete(self) -> bool:
         return not any(self._awaited)
 
-    def lacks(self, heads: range) -> bool:
-        """Whether any cell of these heads is unclaimed."""
-        return any(overlap(box.heads, heads) for boxes in self._unclaimed for box in boxes)
+    def lacks(self, layers: Iterable[int], box: Box) -> bool:
+        """Whether any of it is unclaimed."""
+        return any(_split(self._unclaimed[layer], box)[0] for layer in layers)
+
+
+class BlockCoverage(Coverage):
+    """For encoded caches: a block is claimed whole, by the write that completes its tokens."""
+
+    def __init__(self, layers: int, wanted: Box, block_size: int) -> None:
+        super().__init__(layers, wanted)
+        self._announced = Coverage(layers, wanted)
+        self._block_size = block_size
+
+    def claim(self, layers: Iterable[int], offered: Box) -> dict[Box, list[int]]:
+        claims: dict[Box, list[int]] = {}
+        heads, tokens = offered
+        first, last = self._block_of(tokens.start), self._block_of(tokens.stop - 1)
+        for layer in layers if tokens else ():
+            self._announced.claim([layer], offered)
+            start = first.stop if self._announced.lacks([layer], Box(heads, first)) else first.start
+            stop = last.start if self._announced.lacks([layer], Box(heads, last)) else last.stop
+            for box in super().claim([layer], Box(heads, range(start, stop))):
+                claims.setdefault(box, []).append(layer)
+        return claims
+
+    def _block_of(self, token: int) -> range:
+        start = token - token % self._block_size
+        return range(start, start + self._block_size)
 
 
 def _split(boxes: tuple[Box, ...], offered: Box) -> tuple[list[Box], tuple[Box, ...]]:

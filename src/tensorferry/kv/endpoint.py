@@ -12,7 +12,7 @@ from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.handles import Incoming, Offer
 from tensorferry.kv.layout import served_heads
 from tensorferry.kv.link import Link
-from tensorferry.kv.selection import Selection, check_distinct, select
+from tensorferry.kv.selection import Selection, check_destination, select
 from tensorferry.kv.switchboard import Settings, Switchboard
 from tensorferry.kv.tickets import Ticket, seal, unseal_all
 from tensorferry.transfer.address import check as check_address
@@ -153,10 +153,10 @@ class KVEndpoint:
 
     def close(self) -> None:
         """End every transfer with Aborted. Afterwards nothing reads or writes the blocks."""
-        board, self._board, self._settings = self._board, None, None
-        if board:
+        if board := self._board:
             board.close()
             self._finalizer.detach()
+        self._board = self._settings = None
 
     def __enter__(self) -> "KVEndpoint":
         return self
@@ -170,7 +170,7 @@ class KVEndpoint:
         if self._unwritable:
             raise ValueError(f"This cache cannot receive, because {self._unwritable}.")
         selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest)
-        check_distinct(selection, self._geometry.layout.block_size)
+        check_destination(selection, self._geometry.layout)
         return selection
 
     def _open(self, settings: Settings) -> Switchboard:

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tensorferry.arguments import integer
-from tensorferry.tensors.dtypes import NAMES, resolve_dtype
+from tensorferry.tensors.dtypes import dtype_name
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class KVLayout:
             for name in ("layers", "kv_heads", "head_dim", "block_size", "tp_size")
         }
         checked["tp_rank"] = integer("tp_rank", self.tp_rank, 0, self.tp_size - 1)
-        checked["dtype"] = NAMES[resolve_dtype(self.dtype)]
+        checked["dtype"] = dtype_name(self.dtype)
         if self.value_dim is not None:
             checked["value_dim"] = integer("value_dim", self.value_dim, 0)
         if not isinstance(self.encoding, str | None):

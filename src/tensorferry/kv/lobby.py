@@ -4,7 +4,7 @@ Writes may come before their `expect`, and may trail after it has ended. Both me
 """
 
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -32,15 +32,35 @@ class _Ending:
     at: float = field(default_factory=time.monotonic)
 
 
-def _weight(write: Write) -> int:
-    selection = write.selection
-    return _OVERHEAD + len(selection.table) + len(selection.request) + len(selection.digest)
+class _Load:
+    """The memory that one sender's waiting writes take. Those with equal tables share one."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._tables: dict[bytes, tuple[bytes, int]] = {}
+
+    def add(self, write: Write) -> Write:
+        table, users = self._tables.get(write.selection.table, (write.selection.table, 0))
+        self._tables[table] = table, users + 1
+        self.nbytes += _weight(write, with_table=not users)
+        return Write(write.hold, write.selection._replace(table=table), write.layer)
+
+    def remove(self, write: Write) -> None:
+        table, users = self._tables.pop(write.selection.table)
+        if users > 1:
+            self._tables[table] = table, users - 1
+        self.nbytes -= _weight(write, with_table=users == 1)
+
+
+def _weight(write: Write, with_table: bool) -> int:
+    request, table, _, _, digest = write.selection
+    return _OVERHEAD + len(request) + len(digest) + with_table * len(table)
 
 
 class Lobby(Generic[_S]):
     def __init__(self) -> None:
         self._parked: dict[str, dict[tuple[_S, int], Write]] = {}
-        self._weights: Counter[_S] = Counter()
+        self._loads: defaultdict[_S, _Load] = defaultdict(_Load)
         self._endings: OrderedDict[str, _Ending] = OrderedDict()
 
     def arrive(self, sender: _S, rank: int, write: Write) -> Refusal | bool:
@@ -58,23 +78,21 @@ class Lobby(Generic[_S]):
                 del self._endings[request]  # These tokens came before, so this is a new use.
             else:
                 return False
-        if self._weights[sender] + _weight(write) > MAX_PARKED_BYTES:
-            return Refusal.of(StoreFull("Too many writes are waiting for the receiver's expect."))
         self.remove(sender, request, write.hold)
-        self._weights[sender] += _weight(write)
-        self._parked.setdefault(request, {})[sender, write.hold] = write
+        if self._loads[sender].nbytes > MAX_PARKED_BYTES:
+            return Refusal.of(StoreFull("Too many writes are waiting for the receiver's expect."))
+        self._parked.setdefault(request, {})[sender, write.hold] = self._loads[sender].add(write)
         return True
 
-    def remove(self, sender: _S, request: str, hold: int) -> Write | None:
+    def remove(self, sender: _S, request: str, hold: int) -> None:
         writes = self._parked.get(request, {})
         write = writes.pop((sender, hold), None)
         if write:
-            self._weights[sender] -= _weight(write)
-            if not self._weights[sender]:
-                del self._weights[sender]
+            self._loads[sender].remove(write)
+            if not self._loads[sender].nbytes:
+                del self._loads[sender]
             if not writes:
                 del self._parked[request]
-        return write
 
     def collect(self, request: str) -> tuple[Refusal | None, set[int], list[tuple[_S, Write]]]:
         """For a new `expect`: why and which senders have already quit, and the waiting writes."""
@@ -93,15 +111,19 @@ class Lobby(Generic[_S]):
         """An `expect` has ended, with a refusal if it failed."""
         self._remember(request, _Ending(refusal, tokens, set(quitters)))
 
-    def quit(self, sender: _S, rank: int, request: str, refusal: Refusal) -> None:
-        """A sender has given up a request. The next `expect` hears of it, unless one has."""
+    def quit(self, sender: _S, rank: int | None, request: str, refusal: Refusal) -> None:
+        """A sender has given up a request. The next `expect` hears of it, unless one has.
+
+        `rank` is None for a sender that never writes to this receiver.
+        """
         holds = [hold for other, hold in self._parked.get(request, ()) if other == sender]
         for hold in holds:
             self.remove(sender, request, hold)
         ending = self._ending(request)
         if ending is None or (holds and ending.tokens is not None):
             self._remember(request, ending := _Ending(refusal, None))
-        ending.quitters.add(rank)
+        if rank is not None:
+            ending.quitters.add(rank)
 
     def requests_of(self, sender: _S) -> list[str]:
         return [r for r, writes in self._parked.items() if any(s == sender for s, _ in writes)]

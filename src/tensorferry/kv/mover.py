@@ -17,9 +17,9 @@ from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.regions import Regions
 from tensorferry.transfer.session import Reader
 
-# Waiting writes of one request are copied together, up to about this much, so that a layer-wise
-# sender costs little more than a single write, and `wait_layer` still sees progress.
-_BATCH_BYTES = 64 << 20
+# Waiting writes of one request are copied together, so that a layer-wise sender costs little more
+# than a single write. For a caller of `wait_layer`, who wants progress, only up to about this much.
+_BATCH_BYTES = 16 << 20
 
 
 class Move(NamedTuple):
@@ -73,6 +73,8 @@ class Mover:
             while not self._channel.closed:
                 self._bell.get()
                 self._drain()
+        except PeerLost as cause:
+            error = cause.with_traceback(None)
         except OSError as cause:
             error = PeerLost(f"Lost the peer at {self._address}: {cause.strerror or cause}.")
         except (TensorferryError, ValueError) as cause:
@@ -99,7 +101,8 @@ class Mover:
             if nbytes >= _BATCH_BYTES or move.receive is not self._moves[0].receive:
                 break
             batch.append(move)
-            nbytes += self._route.nbytes(move.claims)
+            if move.receive.wanted_by_layer:
+                nbytes += self._route.nbytes(move.claims)
         return batch
 
     def _copy(self, batch: list[Move]) -> bool:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tensorferry.errors import Corrupt, LayoutMismatch, TensorferryError
+from tensorferry.errors import Corrupt, LayoutMismatch, TensorferryError, Unavailable
 from tensorferry.kv import messages
 from tensorferry.kv.cache import Memory
 from tensorferry.kv.job import Job
@@ -70,6 +70,18 @@ class Peer:
         on_message = functools.partial(role.on_message, self)
         self.channel = Channel(self._local.reactor, self._wire, kinds, on_message, closed)
 
+    def _spawn(self, name: str, work: Callable[[], None]) -> None:
+        try:
+            self._local.reactor.spawn(name, work)
+        except Unavailable as error:
+            self.channel.close(error)
+            self.discard()
+            raise
+
+    def discard(self) -> None:
+        """In place of `start`."""
+        raise NotImplementedError
+
     def _interrupt(self) -> None:
         raise NotImplementedError
 
@@ -103,10 +115,9 @@ class Consumer(Peer):
     def start(self, role: Role["Consumer"], on_close: Callable[[], None]) -> None:
         self._open(role, messages.FromReceiver, on_close)
         if self.source and (server := self.source.server):
-            self._local.reactor.spawn("serve", lambda: _serve(server))
+            self._spawn("serve", lambda: _serve(server))
 
     def discard(self) -> None:
-        """In place of `start`."""
         if self.source and self.source.server:
             self.source.server.close()
 
@@ -152,10 +163,9 @@ class Producer(Peer):
             self.mover = Mover(
                 reactor, self.channel, self._reader, self.route, regions, self.address
             )
-            reactor.spawn("move", self.mover.run)
+            self._spawn("move", self.mover.run)
 
     def discard(self) -> None:
-        """In place of `start`."""
         if self._reader:
             self._reader.close()
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from tensorferry import _native
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError
-from tensorferry.kv.coverage import Box, Coverage
+from tensorferry.kv.coverage import BlockCoverage, Box, Coverage
 from tensorferry.kv.job import Job
 from tensorferry.kv.layout import KVLayout, head_range
 from tensorferry.kv.selection import Selection
@@ -34,7 +34,13 @@ class Receive(Job):
         self.blocks = selection.blocks
         self.tokens = range(selection.start, selection.end)
         self.digest = selection.digest
-        self.coverage = Coverage(layout.layers, Box(head_range(layout), self.tokens))
+        wanted = Box(head_range(layout), self.tokens)
+        self.coverage = (
+            Coverage(layout.layers, wanted)
+            if layout.encoding is None
+            else BlockCoverage(layout.layers, wanted, layout.block_size)
+        )
+        self.wanted_by_layer = False
         self.gate = _native.Gate()
         self.refusal: Refusal | None = None  # What senders are told once it has failed.
         self._on_end = on_end
@@ -51,6 +57,7 @@ class Receive(Job):
 
     def layer_arrival(self, layer: int) -> Future[bool]:
         """Gives True once the layer is in place, or False if the request has failed."""
+        self.wanted_by_layer = True
         arrival = self._layer_arrivals.setdefault(layer, Future())
         self._announce_layers()
         return arrival

@@ -10,12 +10,14 @@ import numpy as np
 from tensorferry.errors import Aborted, Corrupt, TensorferryError
 from tensorferry.kv import messages
 from tensorferry.kv.coverage import Box
+from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.lobby import Lobby
 from tensorferry.kv.mover import Move
-from tensorferry.kv.peer import Local, Producer, telling
+from tensorferry.kv.peer import Producer, telling
 from tensorferry.kv.receive import Receive, digest_mismatch
 from tensorferry.kv.selection import MAX_TEXT, Selection
 from tensorferry.kv.tickets import Ticket
+from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.wire import Refusal
 
 # Calls back, under the lock, once the ticket's endpoint has been reached or cannot be.
@@ -32,9 +34,9 @@ class _Fetch(NamedTuple):
 class Receiver:
     """Used under the reactor's lock."""
 
-    def __init__(self, local: Local, reach: Reach) -> None:
-        self._local = local
-        self._layout = local.memory.geometry.layout
+    def __init__(self, reactor: Reactor, layout: KVLayout, reach: Reach) -> None:
+        self._reactor = reactor
+        self._layout = layout
         self._reach = reach
         self._expected: dict[str, Receive] = {}
         self._senders: dict[Receive, set[Producer]] = {}  # For every live receive.
@@ -47,7 +49,7 @@ class Receiver:
         request = selection.request
         if request in self._expected:
             raise ValueError(f"Request {request!r} is already expected. Wait for it or cancel it.")
-        receive = Receive(self._local.reactor, self._layout, selection, self._end_expect)
+        receive = Receive(self._reactor, self._layout, selection, self._end_expect)
         self._expected[request] = receive
         self._senders[receive] = set()
         refusal, quitters, writes = self._lobby.collect(request)
@@ -65,7 +67,7 @@ class Receiver:
             raise ValueError(f"Request {selection.request!r} is already being fetched.")
         numbers = [next(self._numbers) for _ in tickets]
         on_end = functools.partial(self._end_fetch, numbers)
-        receive = Receive(self._local.reactor, self._layout, selection, on_end)
+        receive = Receive(self._reactor, self._layout, selection, on_end)
         receive.begin()
         self._fetching |= offers
         self._senders[receive] = set()
@@ -113,7 +115,8 @@ class Receiver:
                 continue
             senders.remove(peer)
             # A rank that has delivered its share is free to go.
-            if receive in unfinished or receive.coverage.lacks(peer.route.heads):
+            share = Box(peer.route.heads, receive.tokens)
+            if receive in unfinished or receive.coverage.lacks(range(receive.layers), share):
                 if self._expected.get(receive.request) is receive:
                     self._quit(peer, receive.request, error)
                 else:
@@ -124,7 +127,8 @@ class Receiver:
     def _quit(self, peer: Producer, request: str, error: TensorferryError) -> None:
         if receive := self._expected.get(request):
             receive.end(error)
-        self._lobby.quit(peer, peer.layout.tp_rank, request, Refusal.of(error))
+        rank = peer.layout.tp_rank if peer.route.heads else None
+        self._lobby.quit(peer, rank, request, Refusal.of(error))
 
     def _on_write(self, peer: Producer, write: messages.Write) -> None:
         selection = write.selection
@@ -152,8 +156,7 @@ class Receiver:
         receive.begin()
         self._senders[receive].add(peer)
         layers = range(receive.layers) if layer is None else (layer,)
-        offered = Box(peer.route.heads, peer.route.movable(tokens, receive.tokens))
-        claims = receive.coverage.claim(layers, offered)
+        claims = receive.coverage.claim(layers, Box(peer.route.heads, tokens))
         if claims and peer.mover:
             peer.mover.submit(Move(receive, hold, table, claims))
         else:

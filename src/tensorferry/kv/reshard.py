@@ -9,7 +9,7 @@ from tensorferry.errors import LayoutMismatch
 from tensorferry.kv.cache import Geometry, Placement
 from tensorferry.kv.coverage import Box
 from tensorferry.kv.layout import head_range, served_heads, value_dim
-from tensorferry.tensors.dtypes import DTYPES
+from tensorferry.tensors.dtypes import itemsize
 from tensorferry.transfer.plan import Axis, Numbers, Pattern, Pieces, Plan, patterns
 
 _Strides = tuple[int, int, int, int]
@@ -81,25 +81,14 @@ class Route:
         members: dict[_Kind, list[tuple[int, int, int, int, int]]] = {}
         self._cell_bytes = 0  # For one layer, head and token.
         for name, part in destination.parts.items():
-            itemsize = DTYPES[part.dtype].itemsize
-            self._cell_bytes += part.width * itemsize
+            size = itemsize(part.dtype)
+            self._cell_bytes += part.width * size
             theirs: list[Placement] = source.parts[name].layers
             for layer, (there, here) in enumerate(zip(theirs, part.layers, strict=True)):
-                kind = _Kind(there.strides, here.strides, part.width, itemsize)
+                kind = _Kind(there.strides, here.strides, part.width, size)
                 members.setdefault(kind, []).append((layer, *there[:2], *here[:2]))
         # Rows of layer, source region and offset, destination region and offset.
         self._kinds = {k: np.array(sorted(m), np.int64).T.copy() for k, m in members.items()}
-
-    def movable(self, offered: range, wanted: range) -> range:
-        """The offered tokens that can move now.
-
-        An encoded cell moves whole and once, with the write that has its last wanted token.
-        """
-        if self.destination.layout.encoding is None or not offered:
-            return offered
-        size = self.destination.layout.block_size
-        stop = offered.stop if offered.stop >= wanted.stop else offered.stop // size * size
-        return range(offered.start // size * size, stop)
 
     def extend(
         self, plan: Plan, source: Numbers, destination: Numbers, box: Box, layers: list[int]
@@ -120,8 +109,9 @@ class Route:
                 )
                 there += source_head * kind.source[2]
                 here += destination_head * kind.destination[2]
-                plan.source.append(Pieces(places[0], places[1], there, *walk_there))
-                plan.destination.append(Pieces(places[2], places[3], here, *walk_here))
+                order = there.argsort()  # So that neighbouring source blocks merge.
+                plan.source.append(Pieces(places[0], places[1], there[order], *walk_there))
+                plan.destination.append(Pieces(places[2], places[3], here[order], *walk_here))
 
     def nbytes(self, claims: dict[Box, list[int]]) -> int:
         return self._cell_bytes * sum(

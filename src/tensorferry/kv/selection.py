@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorferry.arguments import integer
 from tensorferry.kv.cache import Geometry
+from tensorferry.kv.layout import KVLayout
 from tensorferry.tensors.frameworks import to_numpy
 from tensorferry.transfer.plan import Numbers
 
@@ -42,10 +43,15 @@ def select(
     return Selection(check_request_id(request_id), table.tobytes(), start, end, _digest(digest))
 
 
-def check_distinct(selection: Selection, block_size: int) -> None:
-    """A block that will be written must appear once in the table, the skipped prefix included."""
+def check_destination(selection: Selection, layout: KVLayout) -> None:
+    """Writing the selection must not touch any other token, the skipped prefix included."""
     blocks = selection.blocks.tolist()
-    first = selection.start // block_size
+    first, slot = divmod(selection.start, layout.block_size)
+    if slot and layout.encoding is not None and selection.start < selection.end:
+        raise ValueError(
+            f"Blocks in encoding {layout.encoding!r} move whole, so start must be a multiple of "
+            f"{layout.block_size}, not {selection.start}."
+        )
     seen = set(blocks[:first])
     if len(seen) + len(blocks) - first == len(set(blocks)):
         return

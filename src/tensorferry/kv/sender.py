@@ -39,6 +39,8 @@ class Sender:
 
     def close(self, error: TensorferryError) -> None:
         writes = [write for group in self._writes.values() for write in group]
+        for write in writes:
+            write.abandon()
         for job in (*writes, *self.offers.live.values()):
             job.end(error)
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorferry.errors import Aborted, PeerLost, TensorferryError
+from tensorferry.errors import Aborted, PeerLost, TensorferryError, Unavailable
 from tensorferry.kv.cache import Memory
 from tensorferry.kv.messages import Hello
 from tensorferry.kv.peer import Consumer, Local, Producer, check_hello
@@ -50,7 +50,7 @@ class Switchboard:
         self.reactor = Reactor()
         self._local = Local(self.reactor, settings.memory, settings.model, settings.transport)
         self.sender = Sender(self.reactor)
-        self.receiver = Receiver(self._local, self._reach_issuer)
+        self.receiver = Receiver(self.reactor, settings.memory.geometry.layout, self._reach_issuer)
         self.closed = False
         self._peers: set[Consumer | Producer] = set()
         self._dialled: dict[Target, Consumer | Producer] = {}
@@ -80,7 +80,10 @@ class Switchboard:
         elif self.closed:
             then(Aborted("The endpoint was closed."))
         else:
-            self.reactor.spawn("dial", lambda: self._dial(target))
+            try:
+                self.reactor.spawn("dial", lambda: self._dial(target))
+            except Unavailable as error:
+                return then(error)
             self._dialling[target] = [then]
             self._no_dials.clear()
 
@@ -91,11 +94,13 @@ class Switchboard:
     def close_soon(self) -> None:
         """For a finalizer, which may run on any thread, even one that holds the lock."""
         if self.pid == os.getpid():
-            self.reactor.post(lambda: self._shut_down(Aborted("The endpoint was dropped.")))
+            self.reactor.post(lambda: self._shut_down(Aborted("The endpoint was closed.")))
 
     def close(self) -> None:
         if self.pid != os.getpid():  # A forked child leaves its parent's endpoint alone.
             return
+        if self.reactor.lock.held():  # A signal handler has interrupted one of our own calls.
+            return self.close_soon()
         error = Aborted("The endpoint was closed.")
         with self.reactor.lock:
             self._end_jobs(error)
@@ -116,6 +121,8 @@ class Switchboard:
             for peer in list(self._peers):
                 peer.channel.close(error)
             self.reactor.stop()
+            # Callbacks make cycles, which must not keep the cache until the next collection.
+            self._local = self._local._replace(memory=self._local.memory.emptied())
 
     def _reach_issuer(self, ticket: Ticket, then: Callable[[Any], None]) -> None:
         self.reach(Target(ticket.address, ticket.incarnation), then)

@@ -41,6 +41,11 @@ class Write(Holder):
             return self.end(error)
         peer.channel.send(messages.Write(hold, self._selection, self._layer))
 
+    def abandon(self) -> None:
+        """Tell the receivers that the rest of the request will not come either."""
+        for peer in self._holds:
+            peer.channel.send(messages.Abort(self.request))
+
     def delivered(self, peer: Consumer) -> None:
         peer.revoke(self._holds.pop(peer))
         self._waiting -= 1

@@ -6,8 +6,9 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.errors import Unavailable
-from tensorferry.tensors.dtypes import FROM_DLPACK, TO_DLPACK, Array
+from tensorferry.tensors.dtypes import DTYPES, Array, dtype_name, numpy_dtype
 
+_NAMES = {key: name for name, key in DTYPES.items()}
 _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # Also pinned memory of CUDA and of ROCm.
 
@@ -26,7 +27,7 @@ class Exporter:
     def __dlpack__(self, **_: object) -> object:
         array = self._array
         strides = [stride // array.itemsize for stride in array.strides]
-        code, bits = TO_DLPACK[array.dtype]
+        code, bits = DTYPES[dtype_name(array.dtype)]
         return _native.make_capsule(address_of(array), code, bits, array.shape, strides, array)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -51,9 +52,9 @@ def import_array(tensor: Any) -> Array:
         )
     capsule = tensor.__dlpack__()
     address, code, bits, shape, strides = _native.describe_capsule(capsule)
-    dtype = FROM_DLPACK.get((code, bits))
-    if dtype is None:
+    if (code, bits) not in _NAMES:
         raise ValueError(f"Unsupported dtype {tensor.dtype}.")
+    dtype = numpy_dtype(_NAMES[code, bits])
     if 0 in shape:
         return np.empty(shape, dtype)
     interface: dict[str, object] = {

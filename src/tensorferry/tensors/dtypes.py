@@ -1,55 +1,67 @@
-"""The one table of dtypes. Inside tensorferry a dtype is a numpy dtype from this table."""
+"""The one table of dtypes. Inside tensorferry a dtype is a name or a numpy dtype from it."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 DType = np.dtype[Any]
 Array = NDArray[Any]
 
-# Name, as every framework spells it, and DLPack type code.
-_TABLE = {
-    "bool": 6,
-    "int8": 0,
-    "int16": 0,
-    "int32": 0,
-    "int64": 0,
-    "uint8": 1,
-    "uint16": 1,
-    "uint32": 1,
-    "uint64": 1,
-    "float16": 2,
-    "float32": 2,
-    "float64": 2,
-    "bfloat16": 4,
-    "complex64": 5,
-    "complex128": 5,
-    "float8_e3m4": 7,
-    "float8_e4m3": 8,
-    "float8_e4m3b11fnuz": 9,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
+# Name, as every framework spells it: DLPack type code and bits.
+DTYPES = {
+    "bool": (6, 8),
+    "int8": (0, 8),
+    "int16": (0, 16),
+    "int32": (0, 32),
+    "int64": (0, 64),
+    "uint8": (1, 8),
+    "uint16": (1, 16),
+    "uint32": (1, 32),
+    "uint64": (1, 64),
+    "float16": (2, 16),
+    "float32": (2, 32),
+    "float64": (2, 64),
+    "bfloat16": (4, 16),
+    "complex64": (5, 64),
+    "complex128": (5, 128),
+    "float8_e3m4": (7, 8),
+    "float8_e4m3": (8, 8),
+    "float8_e4m3b11fnuz": (9, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
 }
 
-DTYPES: dict[str, DType] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _TABLE}
-NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()}
-TO_DLPACK = {DTYPES[name]: (code, 8 * DTYPES[name].itemsize) for name, code in _TABLE.items()}
-FROM_DLPACK = {key: dtype for dtype, key in TO_DLPACK.items()}
+
+def itemsize(name: str) -> int:
+    return DTYPES[name][1] // 8
 
 
-def resolve_dtype(dtype: object) -> DType:
-    """The table's entry for a name, or for a dtype object of numpy, torch, JAX or Paddle."""
+@functools.cache
+def numpy_dtype(name: str) -> DType:
+    if name == "bfloat16" or name.startswith("float8"):
+        import ml_dtypes  # Only now: importing it takes most of a second.
+
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
+    return np.dtype(name)
+
+
+def dtype_name(dtype: object) -> str:
+    """The table's name for a name, or for a dtype object of numpy, torch, JAX or Paddle."""
     if isinstance(dtype, type | np.dtype):
-        name = str(np.dtype(dtype))
+        name = _numpy_name(np.dtype(dtype))
     elif isinstance(dtype, str) or type(dtype).__module__.partition(".")[0] in ("torch", "paddle"):
         name = str(dtype).removeprefix("torch.").removeprefix("paddle.")
     else:
         raise TypeError(f"dtype must be a name or a framework's dtype, not {dtype!r}.")
     if name not in DTYPES:
         raise ValueError(f"Unsupported dtype {name!r}. Use one of: {', '.join(DTYPES)}.")
-    return DTYPES[name]
+    return name
+
+
+_numpy_name = functools.lru_cache(maxsize=64)(np.dtype.__str__)  # numpy builds it in Python.

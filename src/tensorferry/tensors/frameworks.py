@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorferry.errors import Unavailable
 from tensorferry.tensors.dlpack import Exporter, address_of, import_array
-from tensorferry.tensors.dtypes import NAMES, Array, resolve_dtype
+from tensorferry.tensors.dtypes import Array, dtype_name
 
 ALIGNMENT = 64  # JAX copies whatever is less aligned.
 
@@ -17,7 +17,7 @@ ALIGNMENT = 64  # JAX copies whatever is less aligned.
 def to_numpy(tensor: Any) -> Array:
     """A view of the tensor's memory, with its strides, that keeps the memory alive."""
     if isinstance(tensor, np.ndarray):
-        resolve_dtype(tensor.dtype)
+        dtype_name(tensor.dtype)
         return np.asarray(tensor)
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(
@@ -82,11 +82,11 @@ def _is_mutable(array: Array) -> bool:
 
 
 def _lacks(framework: str, array: Array) -> TypeError:
-    return TypeError(f"{framework} has no {NAMES[array.dtype]}. Use framework='numpy' for it.")
+    return TypeError(f"{framework} has no {dtype_name(array.dtype)}. Use framework='numpy' for it.")
 
 
 def _to_torch(torch: Any, array: Array) -> Any:
-    if not hasattr(torch, NAMES[array.dtype]):
+    if not hasattr(torch, dtype_name(array.dtype)):
         raise _lacks("torch", array)
     # A negative stride would abort the process.
     if not _is_mutable(array) or any(s < 0 or s % array.itemsize for s in array.strides):
@@ -104,7 +104,7 @@ def _to_jax(jax: Any, array: Array) -> Any:
 
 
 def _to_paddle(paddle: Any, array: Array) -> Any:
-    name = NAMES[array.dtype]
+    name = dtype_name(array.dtype)
     # Paddle names the wide unsigned types, but reads uint16 as bfloat16 and cannot use the others.
     if not hasattr(paddle, name) or name in ("uint16", "uint32", "uint64"):
         raise _lacks("Paddle", array)

@@ -7,8 +7,6 @@ either the copy was made before any reuse, or the reader finds out. Neither side
 
 import secrets
 
-import numpy as np
-
 from tensorferry import _native
 from tensorferry.errors import StoreFull
 from tensorferry.transfer import shared_memory
@@ -22,8 +20,8 @@ class HoldTable:
 
     def __init__(self) -> None:
         segment = shared_memory.allocate(MAX_HOLDS * 8)
-        self.region = region_of(np.frombuffer(segment, np.int64))
-        self._words = memoryview(segment).cast("q")
+        self.region = region_of(segment)
+        self._words = segment.data.cast("q")
         self._free: list[int] = []
         self._slots_used = 0
         self._serial = secrets.randbits(40)  # So that no other memory passes for this table.

@@ -144,7 +144,7 @@ class Network:
             wire.close()
             raise
         finally:
-            wire.deadline = None
+            wire.deadline = wire.open_sibling = None
             with self._reactor.lock:
                 self._unfinished.discard(wire)
                 self._strangers.pop(wire, None)
@@ -167,8 +167,12 @@ class Network:
             oldest = next(iter(self._strangers))
             del self._strangers[oldest]
             oldest.interrupt()
+        try:
+            self._reactor.spawn("accept", lambda: self._greet(wire))
+        except Unavailable as error:
+            log.warning("Cannot accept a connection: %s", error)
+            return wire.close()
         self._strangers[wire] = None
-        self._reactor.spawn("accept", lambda: self._greet(wire))
 
     def _greet(self, wire: Wire) -> None:
         try:

@@ -9,7 +9,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
+from tensorferry.errors import Unavailable
 from tensorferry.transfer.wire import close_on_fork
 
 log = logging.getLogger("tensorferry")
@@ -19,17 +21,29 @@ class Monitor:
     """A lock that runs deferred calls after its release, so users' callbacks never run under it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock: Any = threading.RLock()  # Never re-entered, but it knows its owner.
         self._deferred: list[Callable[[], object]] = []
 
+    def held(self) -> bool:
+        """Whether the calling thread holds it."""
+        return bool(self._lock._is_owned())
+
     def __enter__(self) -> None:
+        if self._lock._is_owned():
+            raise RuntimeError("A signal handler or finalizer cannot make this call.")
         self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
         deferred, self._deferred = self._deferred, []
         self._lock.release()
+        failure = None
         for call in deferred:
-            call()
+            try:
+                call()
+            except BaseException as error:  # noqa: BLE001 - Other threads wait for the later calls.
+                failure = error
+        if failure:
+            raise failure
 
     def defer(self, call: Callable[[], object]) -> None:
         self._deferred.append(call)
@@ -93,7 +107,10 @@ class Reactor:
     def spawn(self, name: str, work: Callable[[], None]) -> None:
         """Run blocking work on a thread of its own, without the lock. `join` waits for it."""
         thread = threading.Thread(target=work, name=f"tensorferry-{name}", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise Unavailable(f"Cannot start a thread: {error}.") from error
         self._threads = {other for other in self._threads if other.is_alive()} | {thread}
 
     def stop(self) -> None:
@@ -118,19 +135,18 @@ class Reactor:
     def _run(self) -> None:
         with self._epoll, self._bell, self._ear:
             ready: list[tuple[int, int]] = []
-            while True:
-                with self.lock:
-                    if self.stopped:
-                        self._handlers.clear()
-                        self._timers.clear()
-                        return
-                    try:
+            while not self.stopped:
+                try:
+                    with self.lock:
                         self._dispatch(ready)
-                    except Exception:  # Every other transfer depends on this thread.
-                        log.exception("tensorferry's event thread hit an unexpected error.")
-                    self._wakes_at = self._schedule[0][0] if self._schedule else float("inf")
+                except BaseException:  # Every other transfer depends on this thread.
+                    log.exception("An error reached tensorferry's event thread.")
+                    self._wakes_at = 0
                 wait = min(max(0, self._wakes_at - time.monotonic()), 86_400)
-                ready = self._epoll.poll(wait, 64)
+                ready = [] if self.stopped else self._epoll.poll(wait, 64)
+            with self.lock:
+                self._handlers.clear()
+                self._timers.clear()
 
     def _dispatch(self, ready: list[tuple[int, int]]) -> None:
         for fd, events in ready:
@@ -139,3 +155,4 @@ class Reactor:
         while self._schedule and self._schedule[0][0] <= time.monotonic():
             if call := self._timers.pop(heapq.heappop(self._schedule)[1], None):
                 call()
+        self._wakes_at = self._schedule[0][0] if self._schedule else float("inf")

@@ -27,7 +27,7 @@ def region_of(array: Array) -> Region:
     segment = find_segment(low, high)
     if segment is None:
         return Region(low, high - low, None, array)
-    return Region(segment.address, len(segment), segment.fd, segment)
+    return Region(address_of(segment.memory), segment.memory.nbytes, segment.fd, segment.memory)
 
 
 class Regions:

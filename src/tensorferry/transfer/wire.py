@@ -76,7 +76,7 @@ class Wire:
         self.peer = peer  # For messages.
         self.is_local = connection.family == socket.AF_UNIX
         self.deadline: float | None = None
-        self.open_sibling: Callable[[], Wire]  # Both sides call it to get another connection.
+        self.open_sibling: Callable[[], Wire] | None = None
         self._closing = threading.Lock()
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -103,6 +103,11 @@ class Wire:
                 raise ConnectionError("no descriptor arrived")
         os.set_inheritable(fds[0], False)
         return fds[0]
+
+    def sibling(self) -> "Wire":
+        """Another connection to the same peer. Both sides call this, while they set up."""
+        assert self.open_sibling
+        return self.open_sibling()
 
     def interrupt(self) -> None:
         with self._closing, contextlib.suppress(OSError):

@@ -3,6 +3,10 @@
 Payloads have a connection of their own, so an abort never waits behind them.
 """
 
+import contextlib
+import ipaddress
+import socket
+
 from tensorferry import _native
 from tensorferry.errors import TensorferryError
 from tensorferry.transfer.plan import Pieces
@@ -23,15 +27,19 @@ class Tcp:
         return None
 
     def serve(self, wire: Wire, regions: Regions) -> Server:
-        return _Streamer(wire.open_sibling(), regions)
+        return _Streamer(wire.sibling(), regions)
 
     def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
-        return _Stream(wire.open_sibling())
+        return _Stream(wire.sibling())
 
 
 class _Lane(End):
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
+        with contextlib.suppress(OSError):
+            # Nothing is congested on loopback, and BBR's pacing costs a fifth of the speed there.
+            if not wire.is_local and ipaddress.ip_address(wire.socket.getpeername()[0]).is_loopback:
+                wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def interrupt(self) -> None:
         self._wire.interrupt()
