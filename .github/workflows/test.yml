@@ -11,4 +11,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # The `process` transport reads a sibling's memory, which Ubuntu forbids by default.
+      - run: sudo sysctl kernel.yama.ptrace_scope=0
       - run: bash .ci/run

@@ -20,6 +20,13 @@ class Write(Message, frozen=True):
     layer: int | None
 
 
+class WriteAgain(Message, frozen=True):
+    """A Write with the selection of the one before it, whose block table may be long."""
+
+    hold: int
+    layer: int | None
+
+
 class Grant(Message, frozen=True):
     """Answers a Fetch, as a Write of every layer."""
 
@@ -78,5 +85,5 @@ class Renew(Message, frozen=True):
     offer: bytes
 
 
-FromSender = Write | Grant | Deny | Revoke | Abort
+FromSender = Write | WriteAgain | Grant | Deny | Revoke | Abort
 FromReceiver = Done | Decline | Fetch | Release | Renew

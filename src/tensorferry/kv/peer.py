@@ -11,6 +11,7 @@ from tensorferry.kv.job import Job
 from tensorferry.kv.layout import served_heads
 from tensorferry.kv.mover import Mover
 from tensorferry.kv.reshard import Route, check_convertible
+from tensorferry.kv.selection import Selection
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.session import Reader, Source
@@ -58,6 +59,7 @@ class Peer:
     def __init__(self, local: Local, wire: Wire, hello: messages.Hello) -> None:
         self.address = hello.address
         self.layout = hello.geometry.layout
+        self.last_selection: Selection | None = None  # Of the latest Write between us.
         self._local = local
         self._wire = wire
 

@@ -92,9 +92,12 @@ class Receiver:
 
     def on_message(self, peer: Producer, message: messages.FromSender) -> None:
         match message:
-            case messages.Write(_, selection, layer):
-                _check(peer, selection, layer)
-                self._on_write(peer, message)
+            case messages.Write(hold, selection, layer):
+                _check_blocks(peer, selection)
+                peer.last_selection = selection
+                self._on_write(peer, _write(peer, hold, layer))
+            case messages.WriteAgain(hold, layer):
+                self._on_write(peer, _write(peer, hold, layer))
             case messages.Revoke(hold, request):
                 self._lobby.remove(peer, request, hold)
             case messages.Abort(request) if len(request) <= MAX_TEXT:
@@ -103,7 +106,7 @@ class Receiver:
             case messages.Grant(number, hold, table) if number in self._fetches:
                 receive = self._fetches[number].receive
                 tokens = receive.tokens
-                _check(peer, Selection("", table, tokens.start, tokens.stop, b""), None)
+                _check_blocks(peer, Selection("", table, tokens.start, tokens.stop, b""))
                 self._admit(receive, peer, hold, table, tokens, None)
             case messages.Deny(number, refusal) if number in self._fetches:
                 self._fetches[number].receive.end(refusal.error())
@@ -189,14 +192,21 @@ class Receiver:
                 self.release(ticket, receive.digest)
 
 
-def _check(peer: Producer, selection: Selection, layer: int | None) -> None:
-    """A sender checks its own arguments, so one that fails here is broken, and is dropped."""
+# A sender checks its own arguments, so one that fails these checks is broken, and is dropped.
+
+
+def _write(peer: Producer, hold: int, layer: int | None) -> messages.Write:
+    if peer.last_selection is None or not 0 <= (layer or 0) < peer.layout.layers:
+        raise Corrupt(f"The peer at {peer.address} announced a layer that it does not have.")
+    return messages.Write(hold, peer.last_selection, layer)
+
+
+def _check_blocks(peer: Producer, selection: Selection) -> None:
     geometry = peer.route.source
     blocks, ragged = divmod(len(selection.table), 8)
     if (
         ragged
         or not 0 <= selection.start <= selection.end <= blocks * geometry.layout.block_size
-        or not 0 <= (layer or 0) < geometry.layout.layers
         or len(selection.request) > MAX_TEXT
         or (blocks and (ids := selection.blocks.view(np.uint64))[ids.argmax()] >= geometry.blocks)
     ):

@@ -39,7 +39,11 @@ class Write(Holder):
             self._holds[peer] = hold = peer.take(self)
         except TensorferryError as error:
             return self.end(error)
-        peer.channel.send(messages.Write(hold, self._selection, self._layer))
+        if peer.last_selection == self._selection:
+            peer.channel.send(messages.WriteAgain(hold, self._layer))
+        else:
+            peer.last_selection = self._selection
+            peer.channel.send(messages.Write(hold, self._selection, self._layer))
 
     def abandon(self) -> None:
         """Tell the receivers that the rest of the request will not come either."""

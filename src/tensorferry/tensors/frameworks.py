@@ -38,7 +38,8 @@ def from_numpy(array: Array, framework: str) -> Any:
     torch and Paddle have no read-only flag and need aligned elements, JAX needs 64-byte alignment,
     and all three limit strides. Those cases are copied. TypeError if it lacks the dtype.
     """
-    return _CONVERTERS[framework](load_framework(framework), array)
+    module = load_framework(framework)
+    return _CONVERTERS[framework](module, array)
 
 
 def load_framework(framework: str) -> ModuleType:

@@ -53,11 +53,10 @@ class Channel:
             return
         was_waiting = bool(self._backlog)
         self._backlog += frame(message)
-        if not was_waiting:
-            self._flush()
-            if self._backlog:
-                self._reactor.watch_writes(self._wire.socket, True)
-        elif len(self._backlog) > _MAX_BACKLOG:
+        self._flush()
+        if self._backlog and not was_waiting:
+            self._reactor.watch_writes(self._wire.socket, True)
+        if len(self._backlog) > _MAX_BACKLOG:
             error = PeerLost(f"The peer at {self._wire.peer} has stopped reading its messages.")
             self._reactor.call_later(0, lambda: self.close(error))
 

@@ -1,0 +1,137 @@
+import gc
+import importlib
+import weakref
+
+import numpy as np
+import pytest
+
+from tensorferry import Unavailable
+from tensorferry.tensors.dtypes import DTYPES, dtype_name, itemsize, numpy_dtype
+from tensorferry.tensors.frameworks import aligned_empty, from_numpy, to_numpy
+from tests.support import FRAMEWORKS, eventually, facts, pointer, random_bits
+
+RARE_FLOAT8 = {"float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"}
+LACKS = {
+    "numpy": set(),
+    "jax": set(),
+    "torch": RARE_FLOAT8,
+    "paddle": RARE_FLOAT8
+    | {"uint16", "uint32", "uint64", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"},
+}
+SHAPED = {
+    "transposed": lambda a: a.transpose(2, 0, 1),
+    "fortran": np.asfortranarray,
+    "sliced": lambda a: a[1:, ::2, 1:3],
+    "reversed": lambda a: a[::-1],
+    "broadcast": lambda a: np.broadcast_to(a[0], (2, *a[0].shape)),
+    "0-d": lambda a: a[1, 2, 3, ...],
+    "empty": lambda a: a[:0],
+    "misaligned": lambda a: a.reshape(-1).view(np.uint8)[1:-3].view(a.dtype),
+}
+
+
+def sample(name="float32", shape=(3, 4, 5)):
+    array = aligned_empty(shape, numpy_dtype(name))
+    array[...] = random_bits(shape, numpy_dtype(name))
+    return array
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("name", DTYPES)
+def test_every_dtype_crosses_both_ways_without_a_copy(name, framework):
+    array = sample(name)
+    assert array.itemsize == itemsize(name)
+    if name in LACKS[framework]:
+        with pytest.raises(TypeError, match=name):
+            from_numpy(array, framework)
+        return
+    tensor = from_numpy(array, framework)
+    back = to_numpy(tensor)
+    assert facts(tensor) == facts(back) == facts(array)
+    assert pointer(tensor) == pointer(back) == pointer(array)
+    assert dtype_name(tensor.dtype) == name
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("shaped", SHAPED)
+def test_any_strides_keep_their_values(shaped, framework):
+    array = SHAPED[shaped](sample("int32"))
+    tensor = from_numpy(array, framework)
+    assert facts(tensor) == facts(to_numpy(tensor)) == facts(array)
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_frameworks_own_strided_tensor_with_gradients_is_viewed(framework):
+    module = importlib.import_module(framework)
+    tensor = module.arange(24, dtype=module.float32).reshape([4, 6])
+    tensor.requires_grad = True
+    view = to_numpy(tensor.T[1:5:2])
+    assert view.tolist() == np.arange(24).reshape(4, 6).T[1:5:2].tolist()
+    view[0, 0] = -1
+    assert tensor[0, 1].item() == -1
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_two_tensors_of_one_address_each_keep_their_own_owner(framework):
+    memory = sample().tobytes()
+    shared = aligned_empty((len(memory),), np.dtype(np.uint8))
+    owners = [np.frombuffer(shared.data, np.float32) for _ in range(2)]
+    alive = [weakref.ref(owner) for owner in owners]
+    first, second = (from_numpy(owner, framework) for owner in owners)
+    del owners, first
+    eventually(lambda: (gc.collect(), alive[0]() is None)[1])
+    assert alive[1]() is not None
+    del second
+    eventually(lambda: (gc.collect(), alive[1]() is None)[1])
+
+
+def test_a_view_outlives_its_tensor():
+    import torch
+
+    view = to_numpy(torch.full((1 << 20,), 7.0))
+    gc.collect()
+    torch.zeros(1 << 20)
+    assert (view == 7).all()
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_read_only_memory_is_never_written_in_place(framework):
+    data = bytes(16)
+    tensor = from_numpy(np.frombuffer(data, np.float32), framework)
+    tensor[0] = 1
+    assert data == bytes(16)
+
+
+def test_dtype_objects_of_every_framework_are_understood():
+    import jax.numpy as jnp
+    import ml_dtypes
+    import paddle
+    import torch
+
+    spellings = ["bfloat16", ml_dtypes.bfloat16, jnp.bfloat16, torch.bfloat16, paddle.bfloat16]
+    assert set(map(dtype_name, spellings)) == {"bfloat16"}
+
+
+@pytest.mark.parametrize("dtype", ["float7", np.dtype(">f4"), np.dtype(object), np.dtype("U3")])
+def test_unsupported_dtype_is_refused(dtype):
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        dtype_name(dtype)
+
+
+def test_what_cannot_be_viewed_is_refused():
+    import torch
+
+    class OnGpu:  # There is no GPU here.
+        __dlpack__ = None
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+    with pytest.raises(TypeError, match="not list"):
+        to_numpy([1, 2])
+    with pytest.raises(ValueError, match="resolve_conj"):
+        to_numpy(torch.ones(2, dtype=torch.complex64).conj().imag)
+    with pytest.raises(Unavailable, match="accelerator"):
+        to_numpy(OnGpu())
+    with pytest.raises(ValueError, match="Unknown framework 'os'"):
+        from_numpy(sample(), "os")
