@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-.PHONY: test lint demo bench clean
+.PHONY: test test-install lint demo bench bench-kv bench-files clean
+.NOTPARALLEL:
 
 test: lint
 	$(BIN)/pytest $(ARGS)
@@ -19,7 +20,15 @@ lint: $(VENV)/.test
 demo: $(VENV)/.demo
 	$(BIN)/tensorferry demo $(ARGS)
 
-bench: $(VENV)/.test .venv-nixl/.ready
+test-install: $(VENV)/.test
+	$(BIN)/pytest -m install
+
+bench: bench-kv bench-files
+
+bench-files: $(VENV)/.test
+	$(BIN)/python -m benchmarks.files
+
+bench-kv: $(VENV)/.test .venv-nixl/.ready
 	tools/loopback-only $(BIN)/python -m benchmarks.handoff --nixl .venv-nixl/bin/python $(ARGS)
 
 clean:

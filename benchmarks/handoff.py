@@ -1,17 +1,16 @@
-"""The KV hand-off beside NIXL and a bare copy, interleaved in one run. Run it with `make bench`."""
+"""The KV hand-off beside NIXL and a bare copy, interleaved in one run. Run `make bench-kv`."""
 
 import argparse
 import contextlib
 import functools
+import operator
 import os
 import statistics
-import time
 
+from benchmarks.timing import interleave, medians
 from tensorferry.cli.output import print_table, progress
 from tensorferry.cli.trial import WORKLOADS, BareCopy, Handoff
 from tensorferry.cli.worker import Worker
-
-WARM_UP = 3
 
 
 class Nixl:
@@ -45,16 +44,6 @@ class Nixl:
             raise RuntimeError("NIXL delivered other bytes.")
 
 
-def interleave(runs, rounds):
-    """The median seconds of each contender, taking turns so that noise falls on all alike."""
-    times = {name: [] for name in runs}
-    for _ in range(WARM_UP + rounds):
-        for name, run in runs.items():
-            time.sleep(0.01)  # Lets the last contender's processes go idle.
-            times[name].append(run())
-    return {name: statistics.median(seconds[WARM_UP:]) for name, seconds in times.items()}
-
-
 def measure(work, transport, python, rounds):
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(Handoff(work, transport))
@@ -71,20 +60,22 @@ def measure(work, transport, python, rounds):
             "NIXL, prepared": functools.partial(nixl.run, True),
             "NIXL, per request": functools.partial(nixl.run, False),
         }
-        seconds = interleave(runs, rounds)
+        times = interleave(runs, rounds)
         for contender in (ours, nixl, *resharding.values()):
             contender.verify()
-    return seconds
+    return times
 
 
-def cells(work, seconds):
+def cells(work, times):
+    seconds = medians(times)
+    added = statistics.median(map(operator.sub, times["layer by layer"], times["tensorferry"]))
     ours, bare = seconds["tensorferry"], seconds["bare copy"]
     nixl = min(seconds["NIXL, prepared"], seconds["NIXL, per request"])
     return [
         *(f"{work.nbytes / each / 1e9:.2f}" for each in (ours, nixl, bare)),
         f"{nixl / ours:.1f}x",
         f"{bare / ours:.0%}",
-        f"{(seconds['layer by layer'] - ours) / work.layout.layers * 1e6:.0f}",
+        f"{added / work.layout.layers * 1e6:.0f}",
         f"{ours / seconds['TP 4 to 1']:.0%}",
         f"{ours / seconds['TP 1 to 4']:.0%}",
     ]
@@ -93,16 +84,16 @@ def cells(work, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nixl", required=True, help="the Python that has NIXL")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=51)
     parser.add_argument("--transports", nargs="+", default=["shm", "process", "tcp"])
     options = parser.parse_args()
     rows = []
     for name, work in WORKLOADS.items():
         for transport in options.transports:
-            seconds = measure(work, transport, options.nixl, options.rounds)
-            detail = ", ".join(f"{key} {value * 1e3:.2f}" for key, value in seconds.items())
+            times = measure(work, transport, options.nixl, options.rounds)
+            detail = ", ".join(f"{key} {value * 1e3:.2f}" for key, value in medians(times).items())
             progress(f"{name} over {transport}, in ms: {detail}")
-            rows.append([name, transport, *cells(work, seconds)])
+            rows.append([name, transport, *cells(work, times)])
     figures = "GB/s", "NIXL", "bare copy", "to NIXL", "of bare", "us/layer", "TP 4-1", "TP 1-4"
     print_table(["workload", "transport", *(f">{title}" for title in figures)], rows)
 

@@ -44,15 +44,26 @@ void release(Managed* managed) {
   delete static_cast<Export*>(managed->context);
 }
 
-nb::object make_capsule(uintptr_t address, uint8_t code, uint8_t bits, std::vector<int64_t> shape,
-                        std::vector<int64_t> strides, nb::object owner) {
-  if (shape.size() != strides.size()) throw nb::value_error("each axis needs one stride");
-  auto result = std::make_unique<Export>(Export{{}, shape, strides, owner});
+// Asks for no format, which numpy cannot give for bfloat16 and the like.
+struct Buffer : Py_buffer {
+  explicit Buffer(nb::handle array) {
+    if (PyObject_GetBuffer(array.ptr(), this, PyBUF_STRIDES) != 0) throw nb::python_error();
+  }
+  ~Buffer() { PyBuffer_Release(this); }
+};
+
+nb::object make_capsule(nb::object array, uint8_t code) {
+  Buffer buffer(array);
+  auto result = std::make_unique<Export>();
+  result->owner = array;
+  result->shape.assign(buffer.shape, buffer.shape + buffer.ndim);
+  result->strides.assign(buffer.strides, buffer.strides + buffer.ndim);
+  for (int64_t& stride : result->strides) stride /= buffer.itemsize;
   auto& tensor = result->managed.tensor;
-  tensor.data = reinterpret_cast<void*>(address);
+  tensor.data = buffer.buf;
   tensor.device = {nb::device::cpu::value, 0};
-  tensor.ndim = static_cast<int32_t>(shape.size());
-  tensor.dtype = {code, bits, 1};
+  tensor.ndim = buffer.ndim;
+  tensor.dtype = {code, static_cast<uint8_t>(8 * buffer.itemsize), 1};
   tensor.shape = result->shape.data();
   tensor.strides = result->strides.data();
   result->managed.context = result.get();
@@ -71,6 +82,9 @@ nb::object make_capsule(uintptr_t address, uint8_t code, uint8_t bits, std::vect
 void bind_dlpack(nb::module_& module) {
   module.def("describe_capsule", describe);
   module.def("make_capsule", make_capsule);
+  module.def("address_of", [](nb::handle array) {
+    return reinterpret_cast<uintptr_t>(Buffer(array).buf);
+  });
 }
 
 }  // namespace tensorferry

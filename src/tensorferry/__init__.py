@@ -12,6 +12,10 @@ from tensorferry.errors import (
     Unauthorized,
     Unavailable,
 )
+from tensorferry.files.buffers import MmapStorage, frombuffer
+from tensorferry.files.header import TensorInfo
+from tensorferry.files.load import Weights, load
+from tensorferry.files.save import save
 from tensorferry.kv.cache import PagedCache
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.handles import Incoming, Offer
@@ -29,14 +33,20 @@ __all__ = [
     "LayoutMismatch",
     "Link",
     "Missing",
+    "MmapStorage",
     "Offer",
     "PagedCache",
     "PeerLost",
     "Report",
     "StoreFull",
+    "TensorInfo",
     "TensorferryError",
     "Timeout",
     "Unauthorized",
     "Unavailable",
+    "Weights",
+    "frombuffer",
+    "load",
     "make_ticket",
+    "save",
 ]

@@ -1,6 +1,7 @@
 """The C++ part. Calls that move bytes release the GIL, and raise OSError for a failed syscall."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,13 +48,7 @@ def madvise(address: int, nbytes: int, advice: int, /) -> None: ...
 def describe_capsule(capsule: object, /) -> tuple[int, int, int, list[int], list[int]]:
     """Address, DLPack type code, bits, shape, and strides in elements (empty if row-major)."""
 
-def make_capsule(
-    address: int,
-    code: int,
-    bits: int,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    owner: object,
-    /,
-) -> object:
-    """A DLPack capsule of host memory that keeps `owner` alive."""
+def make_capsule(array: NDArray[Any], code: int, /) -> object:
+    """A DLPack capsule that keeps the array alive. Its strides must be whole elements."""
+
+def address_of(array: NDArray[Any], /) -> int: ...

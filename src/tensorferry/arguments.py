@@ -2,7 +2,9 @@
 
 import numbers
 import operator
+import re
 import threading
+from fractions import Fraction
 from typing import Any
 
 
@@ -15,6 +17,21 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
         wanted = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {wanted}, not {number}.")
     return number
+
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def size(name: str, value: Any) -> int:
+    """Bytes, from a number or from text such as "4GiB" (powers of 1024) or "4 GB" (of 1000)."""
+    if not isinstance(value, str):
+        return integer(name, value, 0)
+    match = _SIZE.fullmatch(value)
+    if not match:
+        raise ValueError(f"{name} must be bytes or a size such as '4GiB', not {value!r}.")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return int(Fraction(number) * (1024 if binary else 1000) ** power)
 
 
 def seconds(name: str, value: Any) -> float | None:

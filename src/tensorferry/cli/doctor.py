@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from tensorferry import _native
+from tensorferry.capacity import available_memory
 from tensorferry.cli.output import JsonFlag, print_json, print_table, printable
 from tensorferry.cli.trial import Handoff, Workload
 from tensorferry.errors import TensorferryError
 from tensorferry.kv.layout import KVLayout
 from tensorferry.transfer import address as addresses
 from tensorferry.transfer.auth import Token
-from tensorferry.transfer.capacity import available_memory
 from tensorferry.transfer.network import probe
 from tensorferry.transfer.transports import TRANSPORTS
 

@@ -12,8 +12,8 @@ from tensorferry.kv.layout import KVLayout, head_range, value_dim
 from tensorferry.tensors.dtypes import Array, DType, dtype_name, numpy_dtype
 from tensorferry.tensors.frameworks import (
     ALIGNMENT,
+    converter,
     from_numpy,
-    load_framework,
     require_host,
     to_numpy,
 )
@@ -108,7 +108,7 @@ class PagedCache:
         _check_layout(layout)
         blocks = integer("blocks", blocks, 1)
         require_host(device)
-        load_framework(framework)
+        converter(framework)  # Fails before any memory is taken.
         cell = (blocks, len(head_range(layout)), layout.block_size)
         widths = {"key": layout.head_dim, "value": value_dim(layout)}
         shapes: dict[str, tuple[tuple[int, ...], DType]] = {}

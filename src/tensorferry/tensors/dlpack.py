@@ -6,29 +6,22 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.errors import Unavailable
-from tensorferry.tensors.dtypes import DTYPES, Array, dtype_name, numpy_dtype
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier
 
 _NAMES = {key: name for name, key in DTYPES.items()}
 _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # Also pinned memory of CUDA and of ROCm.
 
 
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
 class Exporter:
-    """Offers an array's memory to a framework's `from_dlpack`. Strides must be whole elements."""
+    """Offers an array's memory to a framework's `from_dlpack`."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, dtype: str) -> None:
         self._array = array
+        self._dtype = dtype
 
     def __dlpack__(self, **_: object) -> object:
-        array = self._array
-        strides = [stride // array.itemsize for stride in array.strides]
-        code, bits = DTYPES[dtype_name(array.dtype)]
-        return _native.make_capsule(address_of(array), code, bits, array.shape, strides, array)
+        return _native.make_capsule(self._array, DTYPES[self._dtype][0])
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CPU, 0
@@ -42,8 +35,8 @@ class _Imported:
         self.__array_interface__ = interface
 
 
-def import_array(tensor: Any) -> Array:
-    """A numpy view of a DLPack tensor in host memory."""
+def import_array(tensor: Any) -> tuple[Array, str]:
+    """A numpy view of the bits of a DLPack tensor in host memory, and the name of its dtype."""
     device, _ = tensor.__dlpack_device__()
     if device not in _HOST_DEVICES:
         raise Unavailable(
@@ -54,14 +47,15 @@ def import_array(tensor: Any) -> Array:
     address, code, bits, shape, strides = _native.describe_capsule(capsule)
     if (code, bits) not in _NAMES:
         raise ValueError(f"Unsupported dtype {tensor.dtype}.")
-    dtype = numpy_dtype(_NAMES[code, bits])
+    name = _NAMES[code, bits]
+    dtype = carrier(name)
     if 0 in shape:
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype), name
     interface: dict[str, object] = {
         "version": 3,
         "data": (address, False),
-        "typestr": f"|V{dtype.itemsize}",
+        "typestr": dtype.str,
         "shape": tuple(shape),
         "strides": tuple(stride * dtype.itemsize for stride in strides) or None,
     }
-    return np.asarray(_Imported(capsule, interface)).view(dtype)
+    return np.asarray(_Imported(capsule, interface)), name

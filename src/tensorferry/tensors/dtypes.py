@@ -42,8 +42,15 @@ def itemsize(name: str) -> int:
 
 
 @functools.cache
+def carrier(name: str) -> DType:
+    """A built-in numpy dtype that holds this one's bits: itself, or else an unsigned integer."""
+    built_in = name != "bfloat16" and not name.startswith("float8")
+    return np.dtype(name if built_in else f"u{itemsize(name)}")
+
+
+@functools.cache
 def numpy_dtype(name: str) -> DType:
-    if name == "bfloat16" or name.startswith("float8"):
+    if carrier(name).name != name:
         import ml_dtypes  # Only now: importing it takes most of a second.
 
         scalar: type[np.generic] = getattr(ml_dtypes, name)

@@ -1,24 +1,50 @@
 """Tensors in and out of numpy, torch, JAX and Paddle. A framework is imported only on demand."""
 
+import functools
 import importlib
+import math
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorferry._native import address_of, make_capsule
 from tensorferry.errors import Unavailable
-from tensorferry.tensors.dlpack import Exporter, address_of, import_array
-from tensorferry.tensors.dtypes import Array, dtype_name
+from tensorferry.tensors.dlpack import Exporter, import_array
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
 
 ALIGNMENT = 64  # JAX copies whatever is less aligned.
 
 
+class Bits(NamedTuple):
+    """A tensor in a form that needs no ml_dtypes: `array` has the dtype's carrier."""
+
+    array: Array
+    dtype: str
+
+
 def to_numpy(tensor: Any) -> Array:
     """A view of the tensor's memory, with its strides, that keeps the memory alive."""
+    array, dtype = _view(tensor)
+    return array.view(numpy_dtype(dtype))
+
+
+def to_bits(tensor: Any) -> Bits:
+    """The tensor's values, for reading: a view, unless its memory holds them in another form."""
     if isinstance(tensor, np.ndarray):
-        dtype_name(tensor.dtype)
-        return np.asarray(tensor)
+        if not tensor.dtype.isnative:
+            tensor = tensor.astype(tensor.dtype.newbyteorder("="))
+    elif isinstance(tensor, np.generic):
+        tensor = np.asarray(tensor)
+    elif hasattr(tensor, "resolve_conj"):
+        tensor = tensor.resolve_conj().resolve_neg()
+    return _view(tensor)
+
+
+def _view(tensor: Any) -> Bits:
+    if isinstance(tensor, np.ndarray):
+        dtype = dtype_name(tensor.dtype)
+        return Bits(np.asarray(tensor).view(carrier(dtype)), dtype)
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(
             f"Expected a numpy, torch, JAX or Paddle tensor, not {type(tensor).__name__}."
@@ -28,25 +54,29 @@ def to_numpy(tensor: Any) -> Array:
             "This tensor's memory does not hold its values yet. "
             "Call .resolve_conj().resolve_neg() on it first."
         )
-    return import_array(tensor.detach() if hasattr(tensor, "detach") else tensor)
+    try:
+        return Bits(*import_array(tensor.detach() if hasattr(tensor, "detach") else tensor))
+    except (BufferError, RuntimeError) as error:  # Sparse or quantised, for example.
+        raise TypeError(f"This tensor is not plain strided memory: {error}") from error
 
 
 def from_numpy(array: Array, framework: str) -> Any:
-    """The array as a tensor of the framework, with the same dtype and bits.
+    dtype = dtype_name(array.dtype)
+    return converter(framework)(array.view(carrier(dtype)), dtype)
 
-    It is a view, which keeps the array alive, unless the framework cannot safely have one:
+
+@functools.cache
+def converter(framework: str) -> Callable[[Array, str], Any]:
+    """What turns the fields of Bits into a tensor of the framework. It imports the framework.
+
+    The tensor is a view, which keeps the array alive, unless the framework cannot safely have one:
     torch and Paddle have no read-only flag and need aligned elements, JAX needs 64-byte alignment,
     and all three limit strides. Those cases are copied. TypeError if it lacks the dtype.
     """
-    module = load_framework(framework)
-    return _CONVERTERS[framework](module, array)
-
-
-def load_framework(framework: str) -> ModuleType:
     if framework not in _CONVERTERS:
         raise ValueError(f"Unknown framework {framework!r}. Use one of: {', '.join(_CONVERTERS)}.")
     try:
-        return importlib.import_module(framework)
+        return functools.partial(_CONVERTERS[framework], importlib.import_module(framework))
     except ImportError as error:
         raise Unavailable(f"framework={framework!r} needs that package: {error}.") from error
 
@@ -58,12 +88,12 @@ def require_host(device: object) -> None:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array that every framework can view."""
-    nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    nbytes = math.prod(shape) * dtype.itemsize
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def _copy(array: Array) -> Array:
+def aligned_copy(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -82,51 +112,50 @@ def _is_mutable(array: Array) -> bool:
     return array.flags.writeable and address_of(array) % array.itemsize == 0
 
 
-def _lacks(framework: str, array: Array) -> TypeError:
-    return TypeError(f"{framework} has no {dtype_name(array.dtype)}. Use framework='numpy' for it.")
+def _lacks(framework: str, dtype: str) -> TypeError:
+    return TypeError(f"{framework} has no {dtype}. Use framework='numpy' for it.")
 
 
-def _to_torch(torch: Any, array: Array) -> Any:
-    if not hasattr(torch, dtype_name(array.dtype)):
-        raise _lacks("torch", array)
+def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
+    if not hasattr(torch, dtype):
+        raise _lacks("torch", dtype)
     # A negative stride would abort the process.
-    if not _is_mutable(array) or any(s < 0 or s % array.itemsize for s in array.strides):
-        array = _copy(array)
-    return torch.from_dlpack(Exporter(array).__dlpack__())
+    plain = array.flags.c_contiguous or all(
+        s >= 0 and not s % array.itemsize for s in array.strides
+    )
+    if not (plain and _is_mutable(array)):
+        array = aligned_copy(array)
+    return torch.from_dlpack(make_capsule(array, DTYPES[dtype][0]))
 
 
-def _to_jax(jax: Any, array: Array) -> Any:
+def _to_jax(jax: Any, array: Array, dtype: str) -> Any:
     if address_of(array) % ALIGNMENT or not _is_dense(array):
-        array = _copy(array)
+        array = aligned_copy(array)
     with jax.enable_x64(True):  # Otherwise 64-bit values are silently cut to 32.
         if array.size == 0:
-            return jax.numpy.zeros(array.shape, array.dtype)
-        return jax.dlpack.from_dlpack(Exporter(array))
+            return jax.numpy.zeros(array.shape, dtype)
+        return jax.dlpack.from_dlpack(Exporter(array, dtype))
 
 
-def _to_paddle(paddle: Any, array: Array) -> Any:
-    name = dtype_name(array.dtype)
+def _to_paddle(paddle: Any, array: Array, dtype: str) -> Any:
     # Paddle names the wide unsigned types, but reads uint16 as bfloat16 and cannot use the others.
-    if not hasattr(paddle, name) or name in ("uint16", "uint32", "uint64"):
-        raise _lacks("Paddle", array)
+    if not hasattr(paddle, dtype) or dtype in ("uint16", "uint32", "uint64"):
+        raise _lacks("Paddle", dtype)
     if not _is_mutable(array) or not _is_dense(array):
-        array = _copy(array)
+        array = aligned_copy(array)
     # Not by DLPack: Paddle keeps one deleter per address, so two imports of one address leak one
     # owner and release the other early. This constructor holds a plain reference.
     order = _axis_order(array)
-    carrier = "uint16" if name == "bfloat16" else "uint8" if name.startswith("float8") else name
-    tensor = paddle.Tensor(
-        value=array.transpose(order).view(carrier), place=paddle.CPUPlace(), zero_copy=True
-    )
-    if name.startswith("float8"):
-        tensor = tensor.view(getattr(paddle, name))
+    tensor = paddle.Tensor(value=array.transpose(order), place=paddle.CPUPlace(), zero_copy=True)
+    if dtype.startswith("float8"):
+        tensor = tensor.view(getattr(paddle, dtype))
     if order == sorted(order):
         return tensor
     return paddle.as_strided(tensor, array.shape, [s // array.itemsize for s in array.strides])
 
 
-_CONVERTERS: dict[str, Callable[[Any, Array], Any]] = {
-    "numpy": lambda _, array: array,
+_CONVERTERS: dict[str, Callable[[Any, Array, str], Any]] = {
+    "numpy": lambda _, array, dtype: array.view(numpy_dtype(dtype)),
     "torch": _to_torch,
     "jax": _to_jax,
     "paddle": _to_paddle,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry.tensors.dlpack import address_of
+from tensorferry._native import address_of
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.shared_memory import find_segment
 

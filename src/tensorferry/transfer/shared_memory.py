@@ -9,10 +9,10 @@ import weakref
 from typing import NamedTuple
 
 from tensorferry import _native
+from tensorferry._native import address_of
+from tensorferry.capacity import require_memory
 from tensorferry.errors import Corrupt, StoreFull
-from tensorferry.tensors.dlpack import address_of
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.capacity import available_memory
 
 # Linux's values, which Python 3.10 does not name.
 _F_SEAL_FUTURE_WRITE = 0x10
@@ -33,11 +33,7 @@ _segments: dict[int, tuple[range, weakref.ref[Array]]] = {}  # By descriptor.
 
 def allocate(nbytes: int) -> Array:
     """Zeroed bytes with every page in place, so that using them can never raise SIGBUS."""
-    room, limit = available_memory()
-    if nbytes > room:
-        raise StoreFull(
-            f"Cannot allocate {nbytes:,} bytes of shared memory: {limit} leaves {room:,}."
-        )
+    require_memory(nbytes, "of shared memory")
     try:
         with contextlib.ExitStack() as on_failure:
             fd = os.memfd_create("tensorferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

@@ -6,8 +6,8 @@ import struct
 import numpy as np
 
 from tensorferry import _native
+from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
-from tensorferry.tensors.dlpack import address_of
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Regions, region_table
 from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller

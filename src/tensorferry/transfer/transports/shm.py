@@ -3,8 +3,8 @@
 import os
 
 from tensorferry import _native
+from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
-from tensorferry.tensors.dlpack import address_of
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Regions, region_table

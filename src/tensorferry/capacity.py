@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorferry.errors import StoreFull
+
 # By the controller's name in /proc/self/cgroup: mount, limit, usage, prefix in memory.stat.
 _CGROUPS = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
@@ -14,6 +16,12 @@ def available_memory() -> tuple[int, str]:
     """The bytes left under the tightest limit, and what sets that limit."""
     host = _table(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     return min([(host, "this host's free memory"), *_cgroup_room()])
+
+
+def require_memory(nbytes: int, purpose: str) -> None:
+    room, limit = available_memory()
+    if nbytes > room:
+        raise StoreFull(f"Cannot allocate {nbytes:,} bytes {purpose}: {limit} leaves {room:,}.")
 
 
 def _cgroup_room() -> Iterator[tuple[int, str]]:

@@ -1,0 +1,149 @@
+"""`load`: a checkpoint as a mapping of names to tensors."""
+
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from tensorferry.capacity import require_memory
+from tensorferry.errors import Corrupt, Missing
+from tensorferry.files.checkpoint import find_checkpoint
+from tensorferry.files.header import Header, TensorInfo, read_header
+from tensorferry.files.mapping import PathLike, map_private, open_regular, user_path
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier
+from tensorferry.tensors.frameworks import aligned_copy, aligned_empty, converter, require_host
+
+# A network mount is bound by its latency, so there are more readers than cores.
+_READERS = 16
+_READ_BYTES = 8 << 20
+
+
+class _Stored(msgspec.Struct, gc=False):
+    info: TensorInfo
+    path: str
+    memory: Array
+    offset: int
+
+
+class Weights(Mapping[str, Any]):
+    """What `load` returns. A tensor is made when it is asked for, and outlives this mapping."""
+
+    def __init__(
+        self, path: str, tensors: dict[str, _Stored], metadata: dict[str, str], framework: str
+    ) -> None:
+        self.metadata = metadata
+        self._path = path
+        self._tensors: dict[str, _Stored] | None = tensors
+        self._convert = converter(framework)
+
+    def info(self, name: str) -> TensorInfo:
+        """A tensor's dtype, shape and size, without touching its bytes."""
+        return self._stored(name).info
+
+    def __getitem__(self, name: str) -> Any:
+        stored = self._stored(name)
+        dtype = stored.info.dtype
+        try:
+            if dtype not in DTYPES:
+                raise TypeError(f"{dtype} is packed into parts of a byte, which no view can show.")
+            array = np.ndarray(stored.info.shape, carrier(dtype), stored.memory, stored.offset)
+            return self._convert(array if array.flags.aligned else aligned_copy(array), dtype)
+        except TypeError as error:
+            raise TypeError(f"Cannot load tensor {name!r} of {stored.path}: {error}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._open()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._open())
+
+    def __len__(self) -> int:
+        return len(self._open())
+
+    def __repr__(self) -> str:
+        state = "closed" if self._tensors is None else f"{len(self)} tensors"
+        return f"<Weights of {self._path!r}: {state}>"
+
+    def close(self) -> None:
+        self._tensors = None
+
+    def __enter__(self) -> "Weights":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> dict[str, _Stored]:
+        if self._tensors is None:
+            raise ValueError(f"The weights of {self._path} are closed.")
+        return self._tensors
+
+    def _stored(self, name: str) -> _Stored:
+        stored = self._open().get(name)
+        if stored is None:
+            raise Missing(f"{self._path} has no tensor {name!r}.")
+        return stored
+
+
+def load(
+    path: PathLike, *, framework: str = "numpy", device: object = None, mmap: bool = True
+) -> Weights:
+    """Open a safetensors file, or a sharded checkpoint by its folder or index file.
+
+    Only headers are read, and writes to a tensor never reach the file. With `mmap=False`, every
+    tensor is read now, in parallel.
+    """
+    require_host(device)
+    converter(framework)
+    path = user_path(path)
+    checkpoint = find_checkpoint(path)
+    tensors: dict[str, _Stored] = {}
+    metadata: dict[str, str] = {}
+    for shard in checkpoint.files:
+        with open_regular(shard) as file:
+            header = read_header(file)
+            for name in header.tensors.keys() & tensors.keys():
+                raise Corrupt(
+                    f"Cannot open {path}: tensor {name!r} is a duplicate, in both "
+                    f"{tensors[name].path} and {shard}."
+                )
+            tensors |= (_map if mmap else _read)(file, header)
+            metadata |= header.metadata
+    for name, shard in checkpoint.promised.items():
+        if name not in tensors or tensors[name].path != shard:
+            raise Corrupt(f"Cannot open {path}: tensor {name!r} is not in {shard}, as it says.")
+    return Weights(path, tensors, metadata | checkpoint.metadata, framework)
+
+
+def _map(file: BinaryIO, header: Header) -> dict[str, _Stored]:
+    memory = map_private(file, header.file_size)
+    return {
+        name: _Stored(info, file.name, memory, offset)
+        for name, (info, offset) in header.tensors.items()
+    }
+
+
+def _read(file: BinaryIO, header: Header) -> dict[str, _Stored]:
+    require_memory(header.file_size, f"to read {file.name} with mmap=False")
+
+    def fill(part: Array, offset: int) -> None:
+        while len(part):
+            nbytes = os.preadv(file.fileno(), [part.data], offset)
+            if not nbytes:
+                raise Corrupt(f"Cannot open {file.name}: it was truncated while being read.")
+            part, offset = part[nbytes:], offset + nbytes
+
+    tensors, reads = {}, []
+    with ThreadPoolExecutor(_READERS) as readers:
+        for name, (info, offset) in header.tensors.items():
+            memory = aligned_empty((info.nbytes,), np.dtype(np.uint8))
+            tensors[name] = _Stored(info, file.name, memory, 0)
+            for start in range(0, info.nbytes, _READ_BYTES):
+                part = memory[start : start + _READ_BYTES]
+                reads.append(readers.submit(fill, part, offset + start))
+    for read in reads:
+        read.result()
+    return tensors

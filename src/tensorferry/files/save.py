@@ -1,0 +1,73 @@
+"""`save`: tensors to a safetensors file."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorferry.files.atomic import replacing
+from tensorferry.files.header import CODES, METADATA, TensorInfo, encode_header
+from tensorferry.files.mapping import PathLike, user_path
+from tensorferry.tensors.dtypes import Array
+from tensorferry.tensors.frameworks import ALIGNMENT, to_bits
+
+_CHUNK_BYTES = 4 << 20  # The most of a strided tensor that is copied at once.
+
+
+def save(
+    tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write tensors of any framework, with any strides, as their values.
+
+    Whatever happens, `path` is the old file or the new one, and on return the new one is on disk.
+    """
+    if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
+        raise TypeError(
+            "tensors and metadata must be mappings, as in save({'name': tensor}, path)."
+        )
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata must map str to str, not {key!r} to {value!r}.")
+    # Tensors are looked up again to be written, since a lazy mapping may make each one on demand.
+    infos = {name: _look_up(tensors, name)[0] for name in tensors}
+    # The format allows no padding. In this order, as many as can be are aligned for every use.
+    infos = dict(sorted(infos.items(), key=lambda item: -math.gcd(item[1].nbytes, ALIGNMENT)))
+    header = encode_header(infos, metadata or {})
+    with replacing(user_path(path)) as file:
+        # A full disk shows now, and the writes that follow need not find room page by page.
+        os.posix_fallocate(file.fileno(), 0, len(header) + sum(i.nbytes for i in infos.values()))
+        file.write(header)
+        for name, declared in infos.items():
+            info, array = _look_up(tensors, name)
+            if info != declared:
+                raise ValueError(f"Tensor {name!r} changed its shape or dtype during the save.")
+            for chunk in _contiguous_chunks(array):
+                file.write(chunk.reshape(-1).view(np.uint8).data)
+
+
+def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array]:
+    if not isinstance(name, str):
+        raise TypeError(f"A tensor's name must be a str, not {name!r}.")
+    try:
+        array, dtype = to_bits(tensors[name])
+        if name == METADATA:
+            raise ValueError("the format keeps that name for itself.")
+        if dtype not in CODES:
+            raise ValueError(f"safetensors has no {dtype}.")
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Cannot save tensor {name!r}: {error}") from None
+    return TensorInfo(dtype, array.shape, array.nbytes), array
+
+
+def _contiguous_chunks(array: Array) -> Iterator[Array]:
+    if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
+        yield np.ascontiguousarray(array)
+    elif len(array) == 1:
+        yield from _contiguous_chunks(array[0])
+    else:
+        step = max(1, _CHUNK_BYTES // (array.nbytes // len(array)))
+        for start in range(0, len(array), step):
+            yield from _contiguous_chunks(array[start : start + step])
