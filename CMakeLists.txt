@@ -8,11 +8,14 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   native/copy.cpp
   native/dlpack.cpp
+  native/lookup.cpp
   native/mapping.cpp
   native/module.cpp
   native/pool.cpp
   native/process.cpp
+  native/shelf.cpp
   native/socket.cpp
+  native/store.cpp
   native/walk.cpp
 )
 target_compile_features(_native PRIVATE cxx_std_17)

@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "buffer.h"
+
 namespace nb = nanobind;
 
 namespace tensorferry {
@@ -43,14 +45,6 @@ void release(Managed* managed) {
   nb::gil_scoped_acquire gil;
   delete static_cast<Export*>(managed->context);
 }
-
-// Asks for no format, which numpy cannot give for bfloat16 and the like.
-struct Buffer : Py_buffer {
-  explicit Buffer(nb::handle array) {
-    if (PyObject_GetBuffer(array.ptr(), this, PyBUF_STRIDES) != 0) throw nb::python_error();
-  }
-  ~Buffer() { PyBuffer_Release(this); }
-};
 
 nb::object make_capsule(nb::object array, uint8_t code) {
   Buffer buffer(array);

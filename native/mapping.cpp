@@ -7,9 +7,11 @@
 #include <cerrno>
 #include <system_error>
 
+#include "buffer.h"
 #include "unlocked.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace tensorferry {
 namespace {
@@ -19,22 +21,34 @@ constexpr size_t kHugePage = 2 << 20;
 struct Reservation {
   void* address;
   size_t nbytes;
+  nb::object kept;
 };
 
 [[noreturn]] void fail() { throw std::system_error(errno, std::generic_category()); }
 
-nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int flags) {
+nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int flags,
+                                    off_t offset, nb::object keep) {
   size_t reserved = nbytes + kHugePage;
   void* start = mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) fail();
-  nb::capsule owner(new Reservation{start, reserved}, [](void* pointer) noexcept {
+  nb::capsule owner(new Reservation{start, reserved, keep}, [](void* pointer) noexcept {
     auto reservation = static_cast<Reservation*>(pointer);
     munmap(reservation->address, reservation->nbytes);
     delete reservation;
   });
-  char* aligned = static_cast<char*>(start) + -reinterpret_cast<uintptr_t>(start) % kHugePage;
-  if (mmap(aligned, nbytes, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) fail();
+  char* aligned = static_cast<char*>(start);
+  aligned += (offset - reinterpret_cast<uintptr_t>(start)) % kHugePage;
+  if (mmap(aligned, nbytes, protection, flags | MAP_FIXED, fd, offset) == MAP_FAILED) fail();
   return {aligned, {nbytes}, owner};
+}
+
+void remap_privately(nb::handle view, int fd, off_t offset) {
+  Buffer buffer(view);
+  size_t skip = offset % getpagesize();
+  int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+  if (mmap(static_cast<char*>(buffer.buf) - skip, skip + buffer.len, PROT_READ | PROT_WRITE, flags,
+           fd, offset - skip) == MAP_FAILED)
+    fail();
 }
 
 }  // namespace
@@ -42,7 +56,9 @@ nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int f
 void bind_mapping(nb::module_& module) {
   module.attr("HUGE_PAGE") = kHugePage;
   module.attr("MAP_NORESERVE") = MAP_NORESERVE;
-  module.def("map", map);
+  module.def("map", map, "fd"_a, "nbytes"_a, "protection"_a, "flags"_a, "offset"_a = 0,
+             "keep"_a = nb::none());
+  module.def("remap_privately", remap_privately);
   module.def("madvise", [](uintptr_t address, size_t nbytes, int advice) {
     unlocked([&] {
       if (madvise(reinterpret_cast<void*>(address), nbytes, advice) != 0) fail();

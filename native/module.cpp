@@ -9,6 +9,7 @@
 #include <exception>
 #include <system_error>
 
+#include "buffer.h"
 #include "move.h"
 #include "pool.h"
 #include "unlocked.h"
@@ -20,6 +21,7 @@ namespace tensorferry {
 
 void bind_dlpack(nb::module_& module);
 void bind_mapping(nb::module_& module);
+void bind_store(nb::module_& module);
 
 namespace {
 
@@ -38,6 +40,43 @@ void make_walk(Walk* self, const Regions& table, const std::vector<Group>& group
   for (const auto& [region_ids, offsets, rows, loops, run] : groups)
     walk.add({to_vector(offsets), to_vector(rows), loops, run}, to_vector(region_ids), regions);
   new (self) Walk(std::move(walk));
+}
+
+// Each object's elements in row-major order, whatever its strides.
+Walk walk_over(nb::list objects) {
+  Walk walk;
+  for (nb::handle object : objects) {
+    Buffer buffer(object);
+    if (!buffer.len) continue;
+    Pieces pieces{{0}, {0}, {}, buffer.itemsize};
+    int axes = buffer.ndim;
+    while (axes && (buffer.strides[axes - 1] == pieces.run || buffer.shape[axes - 1] == 1))
+      pieces.run *= buffer.shape[--axes];
+    for (int axis = 0; axis < axes; ++axis)
+      pieces.loops.emplace_back(buffer.shape[axis], buffer.strides[axis]);
+    pieces.bases[0] = reinterpret_cast<int64_t>(buffer.buf);
+    walk.add(std::move(pieces), {0}, {{0, INT64_MAX}});
+  }
+  return walk;
+}
+
+Walk walk_extents(nb::handle memory, const std::vector<int64_t>& offsets,
+                  const std::vector<int64_t>& sizes) {
+  if (offsets.size() != sizes.size()) throw std::invalid_argument("each offset needs one size");
+  Buffer buffer(memory);
+  const std::vector<Span> region{{reinterpret_cast<int64_t>(buffer.buf), buffer.len}};
+  Walk walk;
+  for (size_t i = 0; i < offsets.size(); ++i) walk.add({{offsets[i]}, {0}, {}, sizes[i]}, {0}, region);
+  return walk;
+}
+
+nb::bytes join(nb::list objects) {
+  Walk walk = walk_over(objects);
+  std::string joined;
+  Cursor cursor(walk, 0, walk.nbytes());
+  for (Span span; (span = cursor.take()).nbytes;)
+    joined.append(reinterpret_cast<const char*>(span.address), span.nbytes);
+  return nb::bytes(joined.data(), joined.size());
 }
 
 void require_same_size(const Walk& source, const Walk& destination) {
@@ -63,9 +102,12 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_errno);
   bind_dlpack(module);
   bind_mapping(module);
+  bind_store(module);
 
   nb::class_<Walk>(module, "Walk")
       .def("__init__", make_walk)
+      .def_static("over", walk_over)
+      .def_static("extents", walk_extents)
       .def_prop_ro("nbytes", &Walk::nbytes)
       .def("spans", [](const Walk& walk) {
         std::vector<std::pair<int64_t, int64_t>> spans;
@@ -80,6 +122,7 @@ NB_MODULE(_native, module) {
       .def("close", &Gate::close)
       .def_prop_ro("closed", &Gate::closed);
 
+  module.def("join", join);
   module.def("copy_threads", copy_threads);
   module.def("has_streaming_stores", has_streaming_stores);
   module.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });

@@ -16,6 +16,7 @@ from tensorferry.files.buffers import MmapStorage, frombuffer
 from tensorferry.files.header import TensorInfo
 from tensorferry.files.load import Weights, load
 from tensorferry.files.save import save
+from tensorferry.kv.buffer import KVBuffer
 from tensorferry.kv.cache import PagedCache
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.handles import Incoming, Offer
@@ -23,11 +24,13 @@ from tensorferry.kv.job import Report
 from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
 from tensorferry.kv.tickets import make_ticket
+from tensorferry.store.client import Store
 
 __all__ = [
     "Aborted",
     "Corrupt",
     "Incoming",
+    "KVBuffer",
     "KVEndpoint",
     "KVLayout",
     "LayoutMismatch",
@@ -38,6 +41,7 @@ __all__ = [
     "PagedCache",
     "PeerLost",
     "Report",
+    "Store",
     "StoreFull",
     "TensorInfo",
     "TensorferryError",

@@ -10,6 +10,8 @@ _Numbers = NDArray[np.int64]
 
 HUGE_PAGE: int
 MAP_NORESERVE: int
+ENTRY_BYTES: int
+FIRST_SLOTS: int
 
 class Walk:
     """One side of a plan, resolved to addresses. It does not keep that memory alive."""
@@ -21,6 +23,11 @@ class Walk:
         /,
     ) -> None:
         """`regions` has rows of (address, size). ValueError if a piece lies outside its own."""
+    @staticmethod
+    def over(buffers: list[Any], /) -> Walk:
+        """Each buffer's elements in row-major order, whatever its strides."""
+    @staticmethod
+    def extents(memory: NDArray[Any], offsets: Sequence[int], sizes: Sequence[int], /) -> Walk: ...
     @property
     def nbytes(self) -> int: ...
     def spans(self) -> list[tuple[int, int]]:
@@ -38,11 +45,17 @@ def copy(source: Walk, destination: Walk, gate: Gate, portable: bool = False) ->
 def read_process(pid: int, source: Walk, destination: Walk, gate: Gate, /) -> None: ...
 def send(socket: int, source: Walk, /) -> None: ...
 def receive(socket: int, destination: Walk, gate: Gate, /) -> None: ...
+def join(buffers: list[Any], /) -> bytes: ...
 def copy_threads() -> int: ...
 def has_streaming_stores() -> bool: ...
 def fence() -> None: ...
-def map(fd: int, nbytes: int, protection: int, flags: int, /) -> NDArray[np.uint8]:
-    """The start of a file, aligned to HUGE_PAGE. It is unmapped when its last view dies."""
+def map(
+    fd: int, nbytes: int, protection: int, flags: int, offset: int = 0, keep: object = None
+) -> NDArray[np.uint8]:
+    """Part of a file, aligned for huge pages. It, and `keep`, live until its last view dies."""
+
+def remap_privately(view: NDArray[Any], fd: int, offset: int, /) -> None:
+    """Make a view from `map`, which shows the file from `offset`, copy-on-write."""
 
 def madvise(address: int, nbytes: int, advice: int, /) -> None: ...
 def describe_capsule(capsule: object, /) -> tuple[int, int, int, list[int], list[int]]:
@@ -52,3 +65,64 @@ def make_capsule(array: NDArray[Any], code: int, /) -> object:
     """A DLPack capsule that keeps the array alive. Its strides must be whole elements."""
 
 def address_of(array: NDArray[Any], /) -> int: ...
+
+class Pin:
+    """A value in the arena, as a read-only buffer. Its bytes stay put for as long as this lives."""
+
+    offset: int
+    nbytes: int
+    version: int
+    home: Any
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Lookup:
+    """See native/lookup.h. `home` must keep this and its four mappings alive; each Pin keeps it."""
+
+    def __init__(
+        self,
+        index: NDArray[Any],
+        writable: NDArray[Any],
+        readable: NDArray[Any],
+        pin_table: NDArray[Any],
+        /,
+    ) -> None: ...
+    def usable(self) -> bool:
+        """Whether the node is alive, and the pin table is this process's own."""
+    def rehome(self, pin_table: NDArray[Any], /) -> None: ...
+    def get(self, home: object, key: object, /) -> Pin | None:
+        """None unless all is well and the key is in memory."""
+    def find(self, home: object, keys: Sequence[str], /) -> list[Pin | None] | None:
+        """One snapshot, or None if the node kept changing the index."""
+    def contains(self, key: str, /) -> bool | None: ...
+    def pin(self, home: object, offset: int, nbytes: int, version: int, /) -> Pin: ...
+
+class Reservation:
+    offsets: list[int]
+
+class Shelf:
+    """See native/shelf.h. It does not keep its two mappings alive."""
+
+    count: int
+    cache_count: int
+    newly_retired: int
+    newly_retired_bytes: int
+    free: int
+    def __init__(self, index: NDArray[Any], arena: NDArray[Any], /) -> None: ...
+    def come_alive(self) -> None: ...
+    def extend(self, offset: int, nbytes: int, /) -> None: ...
+    def rehash(self, slots: int, /) -> None: ...
+    def reserve(self, keys: Sequence[str], sizes: Sequence[int], /) -> Reservation | None: ...
+    def discard(self, reservation: Reservation, /) -> None: ...
+    def publish(self, what: Reservation, version: int, expires: int, cache: bool, /) -> None: ...
+    def remove(self, keys: Sequence[str], /) -> None: ...
+    def reclaim(self, pinned: Sequence[int], /) -> None: ...
+    def compact(self, pinned: Sequence[int], nbytes: int, /) -> None: ...
+    def begin_change(self) -> None: ...
+    def end_change(self) -> None: ...
+    def find(self, key: str, touch: bool, /) -> tuple[int, int, int, int, bool, int] | None:
+        """Offset, size, version, expiry, whether it is a cache value, and its time of last use."""
+    def keys(self, prefix: str, /) -> list[str]: ...
+    def coldest(self, count: int, cache_only: bool, /) -> list[tuple[str, int]]:
+        """Keys with their times of last use, oldest first."""
+    def expired(self, now: int, /) -> tuple[list[str], int]:
+        """The expired keys, and the soonest expiry of the others."""

@@ -45,7 +45,9 @@ def impostor(here):
     """Dials with the right token and a true layout, and leaves the rest to the test."""
     reactor, memory = Reactor(), memory_of(here().endpoint.cache)
     with reactor.lock:
-        own = network.Network(reactor, auth.Token(), "127.0.0.1:0", None, lambda wire: wire.close())
+        own = network.Network(
+            reactor, auth.Token(), ["127.0.0.1:0"], None, lambda wire: wire.close()
+        )
 
     @contextlib.contextmanager
     def dial(target, transport, sends):

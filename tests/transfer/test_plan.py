@@ -57,7 +57,7 @@ def test_a_walk_visits_what_nested_loops_would(offsets, rows, loops, run):
         pieces(loops=((2, 100),)),
         pieces(loops=((2, -1),)),
         pieces(loops=((-1, 1),)),
-        pieces(loops=((1, 1),) * 9),
+        pieces(loops=((1, 1),) * 65),
         pieces(loops=((5, 1 << 62),)),
         pieces(loops=((1 << 40, 0), (1 << 40, 0))),
         pieces(offsets=[2**63 - 1], rows=[2**63 - 1]),

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tensorferry.cli import bench, demo, doctor, inspect
+from tensorferry.cli import bench, demo, doctor, inspect, ls, serve, top
 from tensorferry.cli.output import printable
 from tensorferry.errors import TensorferryError
 
@@ -16,7 +16,15 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (demo.demo, bench.bench, doctor.doctor, inspect.inspect):
+    for command in (
+        demo.demo,
+        bench.bench,
+        doctor.doctor,
+        inspect.inspect,
+        serve.serve,
+        ls.ls,
+        top.top,
+    ):
         app.command()(command)
     try:
         app(prog_name="tensorferry")

@@ -12,7 +12,7 @@ from tensorferry.errors import TensorferryError
 from tensorferry.kv.layout import KVLayout
 from tensorferry.transfer import address as addresses
 from tensorferry.transfer.auth import Token
-from tensorferry.transfer.network import probe
+from tensorferry.transfer.dial import probe
 from tensorferry.transfer.transports import TRANSPORTS
 
 _SAMPLE = Workload(KVLayout(2, 2, 64, 16, "float16"), 8, 16)

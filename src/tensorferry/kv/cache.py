@@ -14,6 +14,7 @@ from tensorferry.tensors.frameworks import (
     ALIGNMENT,
     converter,
     from_numpy,
+    overlaps_itself,
     require_host,
     to_numpy,
 )
@@ -204,18 +205,9 @@ def _check_part(name: str, layers: list[Array], layout: KVLayout, blocks: int) -
 def _why_unwritable(arrays: list[Array]) -> str | None:
     if not all(array.flags.writeable for array in arrays):
         return "its tensors are read-only"
-    if any(map(_overlaps_itself, arrays)) or _overlap_each_other(arrays):
+    if any(map(overlaps_itself, arrays)) or _overlap_each_other(arrays):
         return "its tensors overlap in memory"
     return None
-
-
-def _overlaps_itself(array: Array) -> bool:
-    spanned = array.itemsize
-    for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if count > 1 and stride < spanned:
-            return True
-        spanned += stride * (count - 1)
-    return False
 
 
 def _overlap_each_other(arrays: list[Array]) -> bool:

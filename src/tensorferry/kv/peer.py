@@ -15,7 +15,6 @@ from tensorferry.kv.selection import Selection
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.session import Reader, Source
-from tensorferry.transfer.transports.base import Server
 from tensorferry.transfer.wire import Message, Wire
 
 _P_contra = TypeVar("_P_contra", contravariant=True)
@@ -117,7 +116,7 @@ class Consumer(Peer):
     def start(self, role: Role["Consumer"], on_close: Callable[[], None]) -> None:
         self._open(role, messages.FromReceiver, on_close)
         if self.source and (server := self.source.server):
-            self._spawn("serve", lambda: _serve(server))
+            self._spawn("serve", server.serve)
 
     def discard(self) -> None:
         if self.source and self.source.server:
@@ -137,13 +136,6 @@ class Consumer(Peer):
     def _interrupt(self) -> None:
         if self.source and self.source.server:
             self.source.server.interrupt()
-
-
-def _serve(server: Server) -> None:
-    try:
-        server.run()
-    finally:
-        server.close()
 
 
 class Producer(Peer):

@@ -60,7 +60,11 @@ class Switchboard:
         try:
             with self.reactor.lock:  # A caller may arrive at once, and needs the address.
                 self._network = Network(
-                    self.reactor, settings.token, settings.listen, settings.advertise, self._answer
+                    self.reactor,
+                    settings.token,
+                    [settings.listen],
+                    settings.advertise,
+                    self._answer,
                 )
         except BaseException:
             self.reactor.stop()

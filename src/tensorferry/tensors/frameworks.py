@@ -41,6 +41,39 @@ def to_bits(tensor: Any) -> Bits:
     return _view(tensor)
 
 
+def writable_bits(tensor: Any) -> Bits:
+    """A view through which each of the tensor's elements can be written."""
+    bits = _view(tensor)
+    if framework_of(tensor) == "jax" or not bits.array.flags.writeable:
+        raise ValueError("it is read-only.")
+    if overlaps_itself(bits.array):
+        raise ValueError("its elements overlap in memory.")
+    return bits
+
+
+def overlaps_itself(array: Array) -> bool:
+    spanned = array.itemsize
+    for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if count > 1 and stride < spanned and array.size:
+            return True
+        spanned += stride * (count - 1)
+    return False
+
+
+def framework_of(value: object) -> str | None:
+    """None if it is not a tensor."""
+    kind: type = type(value)
+    return _framework_of_type(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _framework_of_type(kind: type) -> str | None:
+    if not hasattr(kind, "__dlpack__") or kind.__name__ == "MaskedArray":
+        return None
+    packages = {base.__module__.partition(".")[0].removesuffix("lib") for base in kind.__mro__}
+    return next((name for name in _CONVERTERS if name in packages), None)
+
+
 def _view(tensor: Any) -> Bits:
     if isinstance(tensor, np.ndarray):
         dtype = dtype_name(tensor.dtype)

@@ -15,7 +15,7 @@ _FRAME_LIMIT = 1024  # All that a stranger can make us hold.
 
 
 class Token:
-    """The shared secret. It signs, and never shows itself."""
+    """The shared secret. It stays out of reprs and tracebacks."""
 
     def __init__(self, token: str | bytes | None = None) -> None:
         if token is None:
@@ -25,6 +25,10 @@ class Token:
         self._key = os.fsencode(token.strip()) if isinstance(token, str) else token
         if not self._key:
             raise ValueError("The token is empty.")
+
+    def reveal(self) -> bytes:
+        """For a child process of ours, over a private socket."""
+        return self._key
 
     def sign(self, purpose: bytes, data: bytes) -> bytes:
         return hmac.digest(self._key, purpose + b"\0" + data, "sha256")

@@ -7,18 +7,9 @@ from typing import Any
 
 from tensorferry.errors import PeerLost, TensorferryError
 from tensorferry.transfer.reactor import Reactor
-from tensorferry.transfer.wire import HEADER, MAX_FRAME, Message, Wire, body_size, decode, frame
+from tensorferry.transfer.wire import Message, Wire, frame, take_messages
 
 _MAX_BACKLOG = 64 << 20
-
-# The kernel notices a silent host, so an idle endpoint never wakes. Probes give up 5 s after the
-# last packet. A message sent just before that starts a second wait of 4.5 s: under 10 s in all.
-_LIVENESS = (
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
-    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 4500),
-)
 
 
 class Channel:
@@ -39,8 +30,7 @@ class Channel:
         self._handlers = on_message, on_close
         self._inbox = bytearray()
         self._backlog = bytearray()
-        for option in () if wire.is_local else _LIVENESS:
-            wire.socket.setsockopt(*option)
+        wire.watch_liveness()
         reactor.watch(wire.socket, self._on_ready)
 
     @property
@@ -101,11 +91,7 @@ class Channel:
             raise
 
     def _deliver(self) -> None:
-        inbox = self._inbox
-        while self._handlers and len(inbox) >= HEADER.size:
-            end = HEADER.size + body_size(inbox, MAX_FRAME)
-            if len(inbox) < end:
+        for message in take_messages(self._inbox, self._kinds):
+            if not self._handlers:
                 return
-            message = decode(inbox[HEADER.size : end], self._kinds)
-            del inbox[:end]
             self._handlers[0](message)

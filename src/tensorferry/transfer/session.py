@@ -34,7 +34,7 @@ class Choice(Message, frozen=True):
 
 
 class Source:
-    """Once it is made, its owner runs `server`, if there is one, on a thread and then closes it."""
+    """Once it is made, its owner runs `server.serve`, if there is a server, on a thread."""
 
     def __init__(self, wire: Wire, regions: Regions, demand: str | None) -> None:
         self.holds = HoldTable()

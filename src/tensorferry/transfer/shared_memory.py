@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorferry import _native
@@ -31,38 +32,54 @@ class Segment(NamedTuple):
 _segments: dict[int, tuple[range, weakref.ref[Array]]] = {}  # By descriptor.
 
 
-def allocate(nbytes: int) -> Array:
-    """Zeroed bytes with every page in place, so that using them can never raise SIGBUS."""
-    require_memory(nbytes, "of shared memory")
-    try:
-        with contextlib.ExitStack() as on_failure:
-            fd = os.memfd_create("tensorferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+class Sparse:
+    """Shared memory of a fixed size. Only the parts that `back` has been given take any memory."""
+
+    def __init__(self, nbytes: int, *, peers_write: bool) -> None:
+        # The mapping made here stays writable. Without `peers_write`, no later one can be.
+        seals = (
+            fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | (0 if peers_write else _F_SEAL_FUTURE_WRITE)
+        )
+        with _allocating(nbytes), contextlib.ExitStack() as on_failure:
+            self.fd = fd = os.memfd_create("tensorferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             on_failure.callback(os.close, fd)
-            memory = _back(fd, nbytes)
+            os.ftruncate(fd, nbytes)
+            self.memory = _native.map(fd, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
             on_failure.pop_all()
-    except OSError as error:
+        address = address_of(self.memory)
+        _segments[fd] = range(address, address + nbytes), weakref.ref(self.memory)
+        weakref.finalize(self.memory, _forget, fd).atexit = False
+
+    def back(self, offset: int, nbytes: int) -> None:
+        """Put every page in place, so that using them can never raise SIGBUS."""
+        require_memory(nbytes, "of shared memory")
+        part = self.memory[offset - offset % mmap.PAGESIZE : offset + nbytes]
+        with _allocating(nbytes):
+            # Huge pages speed up scattered copies and a peer's first mapping. Linux 6.1 and later
+            # make them on request, from stretches that have at least one page.
+            with contextlib.suppress(OSError):
+                for start in range(0, len(part), _native.HUGE_PAGE):
+                    _native.madvise(address_of(part) + start, 1, _MADV_POPULATE_WRITE)
+                _native.madvise(address_of(part), len(part), _MADV_COLLAPSE)
+            os.posix_fallocate(self.fd, offset, nbytes)
+            populate(part, write=True)
+
+
+def allocate(nbytes: int) -> Array:
+    """Zeroed bytes, all in place, which peers can map only to read."""
+    require_memory(nbytes, "of shared memory")
+    sparse = Sparse(nbytes, peers_write=False)
+    sparse.back(0, nbytes)
+    return sparse.memory
+
+
+@contextlib.contextmanager
+def _allocating(nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError) as error:
         raise StoreFull(f"Cannot allocate {nbytes:,} bytes of shared memory: {error}.") from error
-    address = address_of(memory)
-    _segments[fd] = range(address, address + nbytes), weakref.ref(memory)
-    weakref.finalize(memory, _forget, fd).atexit = False
-    return memory
-
-
-def _back(fd: int, nbytes: int) -> Array:
-    os.ftruncate(fd, nbytes)
-    memory = _native.map(fd, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
-    # Huge pages speed up scattered copies and a peer's first mapping. Linux 6.1 and later make them
-    # on request, from stretches that have at least one page.
-    for offset in range(0, nbytes, _native.HUGE_PAGE):
-        os.pwrite(fd, b"\0", offset)
-    with contextlib.suppress(OSError):
-        _native.madvise(address_of(memory), nbytes, _MADV_COLLAPSE)
-    os.posix_fallocate(fd, 0, nbytes)
-    _populate(memory, _MADV_POPULATE_WRITE)
-    # The mapping above stays writable. No later one can be, and the size is fixed.
-    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | _F_SEAL_FUTURE_WRITE
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-    return memory
 
 
 def _forget(fd: int) -> None:
@@ -78,21 +95,24 @@ def find_segment(low: int, high: int) -> Segment | None:
     return None
 
 
-def map_peer_segment(fd: int, nbytes: int) -> Array:
-    """A read-only view of a peer's segment, with warm page tables."""
+def map_peer_segment(fd: int, nbytes: int, *, warm: bool = True) -> Array:
+    """A read-only view of a peer's segment."""
     sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
     if not (sealed and 0 < nbytes <= os.fstat(fd).st_size):
         raise Corrupt("The peer's shared memory is smaller than it says, or could shrink.")
     view = _native.map(fd, nbytes, mmap.PROT_READ, mmap.MAP_SHARED)
     view.flags.writeable = False
-    _populate(view, _MADV_POPULATE_READ)
+    if warm:
+        populate(view, write=False)
     return view
 
 
-def _populate(view: Array, advice: int) -> None:
+def populate(view: Array, *, write: bool) -> None:
     """Fill the view's page tables. Cold ones slow a copy tenfold."""
     try:
-        _native.madvise(address_of(view), view.nbytes, advice)
+        _native.madvise(
+            address_of(view), view.nbytes, _MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ
+        )
     except OSError as error:
         if error.errno != errno.EINVAL:  # Before Linux 5.14 they fill on first use.
             raise

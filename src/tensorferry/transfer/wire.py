@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,7 +18,17 @@ from tensorferry import errors
 from tensorferry.errors import Corrupt, PeerLost, TensorferryError
 
 MAX_FRAME = 32 << 20
-HEADER = struct.Struct("<I")
+_HEADER = struct.Struct("<I")
+
+
+# The kernel notices a silent host, so an idle endpoint never wakes. Probes give up 5 s after the
+# last packet. A message sent just before that starts a second wait of 4.5 s: under 10 s in all.
+_LIVENESS = (
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 4500),
+)
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -46,7 +56,7 @@ _encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode  # Arrays 
 
 def frame(message: Message) -> bytes:
     body = _encode(message)
-    return HEADER.pack(len(body)) + body
+    return _HEADER.pack(len(body)) + body
 
 
 @functools.cache
@@ -54,18 +64,29 @@ def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kinds, dec_hook=lambda _, data: np.frombuffer(data, np.int64))
 
 
-def decode(body: bytes | bytearray, kinds: Any) -> Any:
+def _decode(body: bytes | bytearray, kinds: Any) -> Any:
     try:
         return _decoder(kinds).decode(body)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Corrupt(f"The peer sent a malformed message: {error}.") from error
 
 
-def body_size(header: bytes | bytearray, limit: int) -> int:
-    size: int = HEADER.unpack_from(header)[0]
+def _body_size(header: bytes | bytearray, limit: int) -> int:
+    size: int = _HEADER.unpack_from(header)[0]
     if size > limit:
         raise Corrupt(f"The peer sent a frame of {size:,} bytes; the limit is {limit:,}.")
     return size
+
+
+def take_messages(inbox: bytearray, kinds: Any) -> Iterator[Any]:
+    """Remove and yield each whole frame at the start of the bytes received so far."""
+    while len(inbox) >= _HEADER.size:
+        end = _HEADER.size + _body_size(inbox, MAX_FRAME)
+        if len(inbox) < end:
+            return
+        message = _decode(inbox[_HEADER.size : end], kinds)
+        del inbox[:end]
+        yield message
 
 
 class Wire:
@@ -87,22 +108,32 @@ class Wire:
 
     def receive(self, kind: type[_M], *, limit: int = MAX_FRAME) -> _M:
         """The next message, which must be of this kind. A Refusal in its place is raised."""
-        message = decode(self._read(body_size(self._read(HEADER.size), limit)), kind | Refusal)
+        message = _decode(self._read(_body_size(self._read(_HEADER.size), limit)), kind | Refusal)
         if isinstance(message, kind):
             return message
         raise message.error()
 
-    def send_fd(self, fd: int) -> None:
+    def send_fds(self, fds: Sequence[int]) -> None:
         with self._io():
-            socket.send_fds(self.socket, [b"\0"], [fd])
+            for fd in fds:
+                socket.send_fds(self.socket, [b"\0"], [fd])
 
-    def receive_fd(self) -> int:
-        with self._io():
-            _, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
-            if not fds:
-                raise ConnectionError("no descriptor arrived")
-        os.set_inheritable(fds[0], False)
-        return fds[0]
+    def receive_fds(self, count: int) -> list[int]:
+        fds: list[int] = []
+        with self._io(), contextlib.ExitStack() as on_failure:
+            for _ in range(count):
+                _, arrived, _, _ = socket.recv_fds(self.socket, 1, 1)
+                if not arrived:
+                    raise ConnectionError("no descriptor arrived")
+                on_failure.callback(os.close, arrived[0])
+                os.set_inheritable(arrived[0], False)
+                fds += arrived
+            on_failure.pop_all()
+        return fds
+
+    def watch_liveness(self) -> None:
+        for option in () if self.is_local else _LIVENESS:
+            self.socket.setsockopt(*option)
 
     def sibling(self) -> "Wire":
         """Another connection to the same peer. Both sides call this, while they set up."""

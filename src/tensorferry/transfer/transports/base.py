@@ -34,8 +34,8 @@ class End:
 class Server(End):
     """A source's end, for a transport in which the source has work to do."""
 
-    def run(self) -> None:
-        """Serve reads until the peer goes or `interrupt` is called."""
+    def serve(self) -> None:
+        """Serve reads until the peer goes or `interrupt` is called, and then close."""
         raise NotImplementedError
 
 

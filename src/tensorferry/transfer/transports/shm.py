@@ -22,18 +22,14 @@ class Shm:
         return None
 
     def serve(self, wire: Wire, regions: Regions) -> None:
-        for region in regions.all:
-            if region.fd is not None:
-                wire.send_fd(region.fd)
+        wire.send_fds([region.fd for region in regions.all if region.fd is not None])
 
     def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
-        fds: list[int] = []
+        fds = wire.receive_fds(len(regions))
         try:
-            fds.extend(wire.receive_fd() for _ in regions)
-            try:
-                return _Mapped(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
-            except (OSError, ValueError) as error:
-                raise Unavailable(f"the source's memory cannot be mapped ({error})") from error
+            return _Mapped(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
+        except (OSError, ValueError) as error:
+            raise Unavailable(f"the source's memory cannot be mapped ({error})") from error
         finally:
             for fd in fds:
                 os.close(fd)

@@ -33,13 +33,17 @@ class Tcp:
         return _Stream(wire.sibling())
 
 
+def tune_for_payload(wire: Wire) -> None:
+    """Nothing is congested on loopback, and BBR's pacing costs a fifth of the speed there."""
+    with contextlib.suppress(OSError):
+        if not wire.is_local and ipaddress.ip_address(wire.socket.getpeername()[0]).is_loopback:
+            wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 class _Lane(End):
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
-        with contextlib.suppress(OSError):
-            # Nothing is congested on loopback, and BBR's pacing costs a fifth of the speed there.
-            if not wire.is_local and ipaddress.ip_address(wire.socket.getpeername()[0]).is_loopback:
-                wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        tune_for_payload(wire)
 
     def interrupt(self) -> None:
         self._wire.interrupt()
@@ -53,13 +57,15 @@ class _Streamer(_Lane, Server):
         super().__init__(wire)
         self._regions = regions
 
-    def run(self) -> None:
+    def serve(self) -> None:
         try:
             while True:
                 walk = _native.Walk(self._regions.table, self._wire.receive(Read).pieces)
                 _native.send(self._wire.socket.fileno(), walk)
         except (TensorferryError, OSError, ValueError, TypeError) as error:
             log.debug("Stopped streaming to %s: %s", self._wire.peer, error)
+        finally:
+            self.close()
 
 
 class _Stream(_Lane, Puller):

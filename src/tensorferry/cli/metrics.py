@@ -1,0 +1,81 @@
+"""A node's figures over HTTP: /metrics for Prometheus, and /healthz."""
+
+import http.server
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensorferry.errors import Unavailable
+from tensorferry.transfer import address as addresses
+
+# By the figure's name in `stats`: its metric and what it means.
+_GAUGES = {
+    "capacity": ("capacity_bytes", "The most memory that values may take."),
+    "allocated": ("allocated_bytes", "Memory that the arena has taken so far."),
+    "used": ("used_bytes", "Memory that values and reservations take."),
+    "pinned": ("pinned_bytes", "Memory that local clients hold views of."),
+    "disk_used": ("disk_used_bytes", "Values in the disk tier."),
+    "keys": ("keys", "Keys in memory or on disk."),
+    "connections": ("connections", "Open client connections."),
+}
+_COUNTERS = {
+    "reads": "Values read.",
+    "read_bytes": "Bytes of the values read.",
+    "writes": "Values written.",
+    "written_bytes": "Bytes of the values written.",
+    "evictions": "Cache values dropped to make room.",
+}
+
+
+class _Figures(Collector):
+    def __init__(self, stats: Callable[[], dict[str, Any]]) -> None:
+        self.stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats()
+        for figure, (name, meaning) in _GAUGES.items():
+            yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[figure])
+        for figure, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"tensorferry_{figure}", meaning, stats[figure])
+
+
+def serve_metrics(address: str, stats: Callable[[], dict[str, Any]]) -> str:
+    """Serves on threads of its own until the process ends. Returns the address that it bound."""
+    figures, (host, port) = _Figures(stats), addresses.split(address)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path not in ("/metrics", "/healthz"):
+                return self.send_error(404)
+            # Both wait for the node's lock, so a stuck node fails its health check.
+            body = prometheus_client.generate_latest(figures)
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(body if path == "/metrics" else b"ok\n")
+
+        def log_message(self, *_: object, **__: object) -> None:
+            pass
+
+    class Server(http.server.ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        timeout = None
+
+        def server_bind(self) -> None:
+            # HTTPServer's own would look the host's name up in the DNS.
+            super(http.server.HTTPServer, self).server_bind()
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise Unavailable(f"Cannot serve metrics on {address}: {error}.") from error
+    threading.Thread(target=server.serve_forever, args=[86_400], daemon=True).start()
+    return addresses.advertised(server.socket, None)

@@ -1,0 +1,63 @@
+"""`tensorferry top`"""
+
+import contextlib
+import os
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+from rich.live import Live
+from rich.text import Text
+
+from tensorferry.cli.ls import NodeAddress
+from tensorferry.cli.output import JsonFlag, print_json, printable
+from tensorferry.cli.serve import DEFAULT_ADDRESS
+from tensorferry.store.client import Store
+
+_RATES = ("reads", "read_bytes", "writes", "written_bytes")
+
+
+def top(
+    address: NodeAddress = DEFAULT_ADDRESS,
+    interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds a sample.")] = 1,
+    as_json: JsonFlag = False,
+) -> None:
+    """Watch a store's throughput, use and pins. With --json, or into a pipe, take one sample."""
+    with Store(address) as store, contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            return print_json(_sample(store, interval))
+        if not sys.stdout.isatty():
+            return print(_screen(address, _sample(store, interval)))
+        with Live(auto_refresh=False) as live:
+            seconds = 0.05
+            while True:
+                live.update(Text(_screen(address, _sample(store, seconds))), refresh=True)
+                seconds = interval
+
+
+def _sample(store: Store, seconds: float) -> dict[str, Any]:
+    before, started = store.stats(), time.monotonic()
+    time.sleep(seconds)
+    stats, elapsed = store.stats(), time.monotonic() - started
+    stats["clients"] = [client for client in stats["clients"] if client["pid"] != os.getpid()]
+    return stats | {f"{n}_per_s": max(0, stats[n] - before[n]) / elapsed for n in _RATES}
+
+
+def _screen(address: str, stats: dict[str, Any]) -> str:
+    size = {name: decimal(int(n)) for name, n in stats.items() if isinstance(n, int | float)}
+    clients = sorted(stats["clients"], key=lambda client: -client["pinned"])
+    lines = [
+        f"store   {printable(address)}",
+        f"keys    {stats['keys']:,}, with {stats['evictions']:,} evicted so far",
+        f"memory  {size['used']} of {size['capacity']} ({stats['used'] / stats['capacity']:.0%}), "
+        f"{size['pinned']} pinned",
+        f"disk    {size['disk_used']}",
+        f"reads   {stats['reads_per_s']:,.0f}/s, {size['read_bytes_per_s']}/s",
+        f"writes  {stats['writes_per_s']:,.0f}/s, {size['written_bytes_per_s']}/s",
+        "",
+        f"{'pid':>8}{'pins':>10}{'pinned':>12}",
+        *(f"{c['pid']:>8}{c['pins']:>10,}{decimal(c['pinned']):>12}" for c in clients),
+    ]
+    return "\n".join(lines)

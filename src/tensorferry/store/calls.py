@@ -1,0 +1,249 @@
+"""The store's calls, each written once as steps. `Store` and `store.aio` both run these."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tensorferry import _native
+from tensorferry.arguments import seconds
+from tensorferry.errors import Missing
+from tensorferry.store import protocol
+from tensorferry.store.protocol import check_keys
+from tensorferry.store.session import Session
+from tensorferry.store.steps import Copy, Steps, Stream
+from tensorferry.store.values import Filling, Source, unpack
+from tensorferry.tensors.codec import Encoded, encode
+from tensorferry.tensors.frameworks import converter
+
+_T = TypeVar("_T")
+next_id = itertools.count().__next__
+
+
+def releasing(number: int, steps: Steps[_T], *, on_success: bool) -> Steps[_T]:
+    """Run the steps, and then let go of what the request holds if they fail, or in any case."""
+    try:
+        result = yield from steps
+    except GeneratorExit:
+        raise
+    except BaseException:
+        yield protocol.Release(number)
+        raise
+    if on_success:
+        yield protocol.Release(number)
+    return result
+
+
+def mset(
+    session: Session,
+    keys: Sequence[str],
+    values: Sequence[Any],
+    *,
+    ttl: float | None = None,
+    cache: bool = False,
+) -> Steps[None]:
+    """Store all of the values at once, or none. With `cache`, they may be evicted to make room."""
+    keys, ttl, values = check_keys(keys), seconds("ttl", ttl), list(values)
+    if len(values) != len(keys):
+        raise ValueError(f"There are {len(keys)} keys, but {len(values)} values.")
+    yield from write(session, keys, list(map(encode, values)), ttl, bool(cache))
+
+
+def set(
+    session: Session, key: str, value: Any, *, ttl: float | None = None, cache: bool = False
+) -> Steps[None]:
+    """Store a value, in place of any earlier one. With `cache`, it may be evicted to make room."""
+    return mset(session, [key], [value], ttl=ttl, cache=cache)
+
+
+def write(
+    session: Session, keys: list[str], encoded: list[Encoded], ttl: float | None, cache: bool
+) -> Steps[None]:
+    number, sizes = next_id(), [value.nbytes for value in encoded]
+
+    def steps() -> Steps[None]:
+        if sum(sizes) <= protocol.INLINE_BYTES:
+            yield protocol.Put(number, keys, [_native.join(e.parts) for e in encoded], ttl, cache)
+            return
+        source = _native.Walk.over([part for value in encoded for part in value.parts])
+        offsets = (yield protocol.Reserve(number, keys, sizes)).numbers
+        if attachment := session.attachment:
+            yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
+        else:
+            yield Stream(lambda streams: streams.upload(number, source))
+        yield protocol.Commit(number, ttl, cache)
+
+    return releasing(number, steps(), on_success=False)
+
+
+def mget(
+    session: Session,
+    keys: Sequence[str],
+    *,
+    default: Any = ...,
+    out: Sequence[Any] | None = None,
+    timeout: float | None = 0,
+    framework: str | None = None,
+    copy: bool | None = None,
+) -> Steps[list[Any]]:
+    """One snapshot of the keys. It waits up to `timeout` for all; `default` fills in the absent.
+
+    `out` has an entry for each key. The other options are those of `get`.
+    """
+    keys = check_keys(keys)
+    _check_reading(framework)
+    if out is not None and len(out) != len(keys):
+        raise ValueError(f"There are {len(keys)} keys, but out has {len(out)} entries.")
+    sources, _ = yield from _fetch(session, keys, seconds("timeout", timeout), default is ...)
+
+    def finish() -> list[Any]:
+        if out is None:
+            return [default if s is None else unpack(s, framework, copy) for s in sources]
+        filling = Filling()
+        results = [
+            default if source is None else filling.match(source, into, f"out for {key!r}")
+            for key, source, into in zip(keys, sources, out, strict=True)
+        ]
+        filling.fill()
+        return results
+
+    results: list[Any] = yield Copy(finish, _bytes_to_copy(sources, out, framework, copy))
+    return results
+
+
+def get(
+    session: Session,
+    key: str,
+    *,
+    out: Any = None,
+    timeout: float | None = 0,
+    framework: str | None = None,
+    copy: bool | None = None,
+) -> Steps[Any]:
+    """The value, or Missing once `timeout` has passed. Tensors stay valid while referenced.
+
+    numpy gets read-only views. Other frameworks get a copy-on-write mapping, or a copy where that
+    is cheaper; `copy` insists on one or the other. `out` has the value's structure, and is checked
+    whole before any of its tensors is written.
+    """
+    outs = None if out is None else [out]
+    [value] = yield from mget(
+        session, [key], out=outs, timeout=timeout, framework=framework, copy=copy
+    )
+    return value
+
+
+def pop(
+    session: Session,
+    key: str,
+    *,
+    timeout: float | None = 0,
+    framework: str | None = None,
+    copy: bool | None = None,
+) -> Steps[Any]:
+    """Get a value and delete it. Of several callers, exactly one gets it."""
+    _check_reading(framework)
+    return take(session, key, timeout, lambda source: unpack(source, framework, copy))
+
+
+def take(
+    session: Session, key: str, timeout: float | None, read: Callable[[Source], _T]
+) -> Steps[_T]:
+    """Delete a value only once `read` has accepted it, and return what that gave."""
+    keys, left = check_keys([key]), seconds("timeout", timeout)
+    deadline = None if left is None else time.monotonic() + left
+    while True:
+        [source], [version] = yield from _fetch(session, keys, left, True)
+        assert source is not None
+        value = read(source)
+        if (yield protocol.Delete(next_id(), keys, version)).numbers[0]:
+            return value
+        del source, value
+        left = None if deadline is None else max(0, deadline - time.monotonic())
+
+
+def delete(session: Session, *keys: str) -> Steps[int]:
+    """Delete those of the keys that are present, all at once. Returns how many were."""
+    count: int = (yield protocol.Delete(next_id(), check_keys(keys), None)).numbers[0]
+    return count
+
+
+def contains(session: Session, key: str) -> Steps[bool]:
+    """Whether the key is present. This does not count as a use of it."""
+    check_keys([key])
+    present = session.attachment.lookup.contains(key) if session.attachment else None
+    if present is None or (not present and session.has_disk):
+        present = bool((yield protocol.Has(next_id(), key)).numbers[0])
+    return present
+
+
+def sizes(session: Session, prefix: str = "") -> Steps[dict[str, int]]:
+    check_keys([prefix])
+    found: dict[str, int] = {}
+    more, after = True, None
+    while more:
+        reply = yield protocol.List(next_id(), prefix, after)
+        *numbers, more = reply.numbers
+        found.update(zip(reply.keys, numbers, strict=True))
+        after = reply.keys[-1] if more else None
+    return found
+
+
+def keys(session: Session, prefix: str = "") -> Steps[list[str]]:
+    """The keys that start with `prefix`, sorted."""
+    return list((yield from sizes(session, prefix)))
+
+
+def flush(session: Session) -> Steps[None]:
+    """Returns once all earlier changes are safe on disk. Without a disk tier it does nothing."""
+    yield protocol.Flush(next_id())
+
+
+def stats(session: Session) -> Steps[dict[str, Any]]:
+    """`capacity`, `used` and `pinned` in bytes, `keys`, and more: see docs/store.md."""
+    figures: dict[str, Any] = (yield protocol.Stats(next_id())).stats
+    return figures | {"transport": "shm" if session.attachment else "tcp"}
+
+
+def _check_reading(framework: str | None) -> None:
+    if framework is not None:
+        converter(framework)
+
+
+def _bytes_to_copy(sources: list[Source | None], *options: object) -> int:
+    if all(option is None for option in options):
+        return 0
+    return sum(source.nbytes for source in sources if source is not None)
+
+
+_Fetched = tuple[list[Source | None], list[int]]
+
+
+def _fetch(
+    session: Session, keys: list[str], timeout: float | None, need_all: bool
+) -> Steps[_Fetched]:
+    """Each key's bytes or None. For a single key, its version too."""
+    attachment = session.attachment
+    pins = attachment.lookup.find(attachment, keys) if attachment else None
+    if pins is not None and (None not in pins or (timeout == 0 and not session.has_disk)):
+        if need_all and None in pins:
+            missing = keys[pins.index(None)]
+            del pins  # The traceback must not keep the others pinned.
+            raise Missing(f"The store has no key {missing!r}.")
+        return list(pins), [pin.version for pin in pins[:1] if pin is not None]
+    del pins
+    number = next_id()
+
+    def steps() -> Steps[_Fetched]:
+        numbers = (yield protocol.Get(number, keys, timeout, need_all)).numbers
+        versions = numbers[2::3]
+        lent = [numbers[3 * i : 3 * i + 3] for i, version in enumerate(versions) if version]
+        if attachment:
+            found = [attachment.lookup.pin(attachment, *each) for each in lent]
+        else:
+            offsets, sizes = ([each[column] for each in lent] for column in (0, 1))
+            found = yield Stream(lambda streams: streams.download(offsets, sizes))
+        sources = iter(found)
+        return [next(sources) if version else None for version in versions], versions[:1]
+
+    return (yield from releasing(number, steps(), on_success=True))

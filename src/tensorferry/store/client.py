@@ -1,0 +1,252 @@
+"""`Store` and `store.aio`: the same calls, blocking or as coroutines."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from tensorferry.store import calls
+from tensorferry.store.creation import Creation
+from tensorferry.store.embedded import EmbeddedNode, Start
+from tensorferry.store.protocol import check_sizes
+from tensorferry.store.session import Session, Target
+from tensorferry.store.steps import Steps, run, run_async
+from tensorferry.store.values import unpack
+from tensorferry.transfer.address import check as check_address
+from tensorferry.transfer.auth import Token
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Call = Callable[Concatenate[Session, _P], Steps[_T]]
+
+
+def _like(call: Callable[..., Any], method: Any) -> Any:
+    """Give a method the call's documentation and arguments."""
+    functools.update_wrapper(method, call)
+    _, *parameters = inspect.signature(call).parameters.values()
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    method.__signature__ = inspect.Signature([this, *parameters])
+    return method
+
+
+def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Store", _P], _T]:
+    def method(self: "Store", /, *args: _P.args, **options: _P.kwargs) -> _T:
+        session = self._connection.session()
+        return run(session, call(session, *args, **options))
+
+    _like(call, method)
+    return method
+
+
+def _awaitable(
+    call: _Call[_P, _T],
+) -> Callable[Concatenate["AsyncStore", _P], Coroutine[Any, Any, _T]]:
+    async def method(self: "AsyncStore", /, *args: _P.args, **options: _P.kwargs) -> _T:
+        session = await self._session()
+        return await run_async(session, call(session, *args, **options))
+
+    _like(call, method)
+    return method
+
+
+class _Connection:
+    """The current session, which is replaced after a fork or a restart of the node."""
+
+    def __init__(self, target: Target, node: EmbeddedNode | None) -> None:
+        self.target = target
+        self.current: Session | None = None
+        self.node = node
+        self._closed = False
+        self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a held one.
+
+    def session(self) -> Session:
+        session = self.current
+        if session and session.usable():
+            return session
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if not self._closed and not (self.current and self.current.usable()):
+                self._end_session()
+                self.current = Session(self.target)
+            session = self.current
+            if self._closed or session is None:
+                self._end_session()
+                raise ValueError("This store is closed.")
+            return session
+
+    def close(self) -> None:
+        self._closed = True
+        self._end_session()
+        node, self.node = self.node, None
+        if node:
+            node.stop()
+
+    def _end_session(self) -> None:
+        session, self.current = self.current, None
+        if session:
+            session.close()
+
+
+class Store:
+    """Tensors and plain values by key, shared between processes. Thread-safe.
+
+    With no address it starts a private node, which ends with this object. `capacity` is then a
+    ceiling on its memory, and `dir` a folder for a disk tier of up to `disk_capacity`.
+    """
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None = None,
+        *,
+        capacity: int | str | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        disk_capacity: int | str | None = None,
+        token: str | bytes | None = None,
+        transport: str | None = None,
+    ) -> None:
+        if transport not in (None, "shm", "tcp"):
+            raise ValueError(f"A store's transport is 'shm' or 'tcp', not {transport!r}.")
+        key, node = Token(token), None
+        if address is None:
+            memory, disk = check_sizes(capacity, dir, disk_capacity)
+            folder = None if dir is None else os.fsencode(os.path.expanduser(dir))
+            node = EmbeddedNode(Start(key.reveal(), memory, folder, disk))
+        elif (capacity, dir, disk_capacity) != (None, None, None):
+            raise ValueError("capacity, dir and disk_capacity are for a new node, not an address.")
+        self.address = node.address if node else check_address(address)
+        self._token = token
+        self._connection = _Connection(Target(self.address, key, transport), node)
+        self._close = weakref.finalize(self, self._connection.close)
+        try:
+            self._connection.session()
+        except BaseException:
+            self.close()
+            raise
+
+    set = _blocking(calls.set)
+    mset = _blocking(calls.mset)
+    mget = _blocking(calls.mget)
+    pop = _blocking(calls.pop)
+    delete = _blocking(calls.delete)
+    keys = _blocking(calls.keys)
+    flush = _blocking(calls.flush)
+    stats = _blocking(calls.stats)
+    __contains__ = _blocking(calls.contains)
+    _get = _blocking(calls.get)
+
+    def get(
+        self,
+        key: str,
+        *,
+        out: Any = None,
+        timeout: float | None = 0,
+        framework: str | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        # A value that is here and now needs no steps, which would double the time that it takes.
+        session = self._connection.current
+        if out is None and timeout == 0 and session and (attachment := session.attachment):
+            pin = attachment.lookup.get(attachment, key) if session.pid == os.getpid() else None
+            if pin is not None:
+                return unpack(pin, framework, copy)
+        return self._get(key, out=out, timeout=timeout, framework=framework, copy=copy)
+
+    get.__doc__ = calls.get.__doc__
+
+    @contextlib.contextmanager
+    def mcreate(
+        self,
+        keys: Sequence[str],
+        specs: Sequence[tuple[Any, Any]],
+        *,
+        ttl: float | None = None,
+        cache: bool = False,
+        framework: str = "numpy",
+    ) -> Iterator[list[Any]]:
+        """Uninitialised tensors, one for each (shape, dtype), to fill in place.
+
+        Leaving the block commits them all; an exception discards them. Writes after that never
+        reach the store.
+        """
+        creation, commit = Creation(keys, specs, ttl, cache, framework), False
+        session = self._connection.session()
+        tensors = [run(session, creation.begin(session))]
+        try:
+            yield tensors.pop()
+            commit = True
+        finally:
+            run(session, creation.end(session, commit))
+
+    @property
+    def aio(self) -> "AsyncStore":
+        """The same calls as coroutines."""
+        return AsyncStore(self)
+
+    def close(self) -> None:
+        """Disconnect, and stop an embedded node after a last flush. Tensors stay valid."""
+        self._close()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a client of the same node."""
+        options = {"token": self._token, "transport": self._connection.target.transport}
+        return functools.partial(Store, self.address, **options), ()  # type: ignore[arg-type]
+
+
+class AsyncStore:
+    """`store.aio`. All of a loop's calls share one connection, and a wait takes no thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    set = _awaitable(calls.set)
+    mset = _awaitable(calls.mset)
+    get = _awaitable(calls.get)
+    mget = _awaitable(calls.mget)
+    pop = _awaitable(calls.pop)
+    delete = _awaitable(calls.delete)
+    contains = _awaitable(calls.contains)
+    keys = _awaitable(calls.keys)
+    flush = _awaitable(calls.flush)
+    stats = _awaitable(calls.stats)
+
+    @contextlib.asynccontextmanager
+    async def mcreate(
+        self,
+        keys: Sequence[str],
+        specs: Sequence[tuple[Any, Any]],
+        *,
+        ttl: float | None = None,
+        cache: bool = False,
+        framework: str = "numpy",
+    ) -> AsyncIterator[list[Any]]:
+        """As `Store.mcreate`, with `async with`."""
+        creation, commit = Creation(keys, specs, ttl, cache, framework), False
+        session = await self._session()
+        tensors = [await run_async(session, creation.begin(session))]
+        try:
+            yield tensors.pop()
+            commit = True
+        finally:
+            await run_async(session, creation.end(session, commit))
+
+    async def _session(self) -> Session:
+        connection = self._store._connection
+        session = connection.current
+        return (
+            session if session and session.usable() else await asyncio.to_thread(connection.session)
+        )
+
+
+def run_on(store: Store, call: _Call[_P, _T], *args: _P.args, **options: _P.kwargs) -> _T:
+    """For the layers above, which have calls of their own."""
+    return _blocking(call)(store, *args, **options)

@@ -1,0 +1,220 @@
+"""A folder of values with an SQLite catalogue. docs/formats.md is the spec. One thread uses it."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from tensorferry.errors import Corrupt, StoreFull, Unavailable
+
+FORMAT = 1
+_INLINE_BYTES = 32 << 10  # Smaller values lie in the catalogue.
+_SPARE_BYTES = 1 << 20  # Left free, so that the catalogue can always record a deletion.
+_LOCK_SECONDS = 2  # The last node may be just finishing.
+_FILE_NAME = re.compile("[0-9a-f]{32}")
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE entries (
+    key BLOB PRIMARY KEY, nbytes INTEGER NOT NULL, expires INTEGER NOT NULL,
+    cache INTEGER NOT NULL, checksum BLOB NOT NULL, file TEXT, data BLOB
+);
+CREATE INDEX evictable ON entries (cache) WHERE cache;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Value(NamedTuple):
+    key: str
+    data: memoryview
+    expires: int
+    cache: bool
+
+
+def _checksum(key: bytes, data: memoryview) -> bytes:
+    digest = xxhash.xxh3_128(len(key).to_bytes(8, "little") + key)
+    digest.update(data)
+    return digest.digest()
+
+
+class Disk:
+    """Every change is durable when its call returns. A file is whole before a row names it."""
+
+    def __init__(self, folder: str, limit: int | None) -> None:
+        self.folder = Path(folder)
+        self.limit = limit
+        self._values = self.folder / "values"
+        catalogue = self.folder / "catalogue.sqlite"
+        with self._errors(), contextlib.ExitStack() as opened:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock(opened.enter_context(open(self.folder / "lock", "ab")).fileno())
+            self._values.mkdir(mode=0o700, exist_ok=True)
+            os.close(os.open(catalogue, os.O_CREAT, 0o600))
+            self._db = sqlite3.connect(catalogue, check_same_thread=False)
+            opened.callback(self._db.close)
+            self._prepare()
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def entries(self) -> list[tuple[str, int, int, bool]]:
+        """Key, size, expiry, and whether it is a cache value."""
+        with self._errors():
+            rows = self._db.execute("SELECT key, nbytes, expires, cache FROM entries")
+            return [(key.decode(errors="replace"), n, e, bool(c)) for key, n, e, c in rows]
+
+    def read(self, key: str, into: memoryview) -> None:
+        with self._errors():
+            query = "SELECT checksum, file, data FROM entries WHERE key = ?"
+            checksum, file, data = self._db.execute(query, [key.encode()]).fetchone() or [None] * 3
+            if isinstance(data, bytes) and len(data) == len(into):
+                into[:] = data
+            elif _FILE_NAME.fullmatch(str(file)):
+                with contextlib.suppress(FileNotFoundError), open(self._values / file, "rb") as f:
+                    checksum = checksum if f.readinto(into) == len(into) else None
+                    file = None
+        if file or checksum != _checksum(key.encode(), into):
+            raise Corrupt(f"The value of {key!r} in {self.folder} is damaged. Set or delete it.")
+
+    def delete(self, keys: list[str]) -> None:
+        self._replace([key.encode() for key in keys], [])
+
+    def evict_for(self, values: list[Value]) -> list[str]:
+        """Delete the oldest cache values until these would fit. Returns their keys."""
+        short, keys = sum(len(value.data) for value in values) - min(self._room()), []
+        with self._errors():
+            query = "SELECT key, nbytes FROM entries WHERE cache ORDER BY rowid"
+            with contextlib.closing(self._db.execute(query)) as rows:
+                while short > 0 and (row := rows.fetchone()):
+                    keys.append(row[0].decode(errors="replace"))
+                    short -= row[1]
+        self.delete(keys)
+        return keys
+
+    def write(self, values: list[Value]) -> tuple[list[str], StoreFull | None]:
+        """Write those that fit, plain values first. Returns their keys, and why others did not."""
+        rows: list[tuple[object, ...]] = []
+        keys, files, refusal = [], [], None
+        allowed, free = self._room()
+        try:
+            for key, data, expires, cache in sorted(values, key=lambda value: value.cache):
+                name, nbytes = key.encode(), len(data)
+                growth = nbytes - self._row(name)[0]
+                if growth > max(allowed, 0) or nbytes > free:
+                    refusal = refusal or self._full(over_limit=nbytes <= free)
+                    continue
+                allowed, free = allowed - growth, free - nbytes
+                file = secrets.token_hex(16) if nbytes >= _INLINE_BYTES else None
+                if file:
+                    files.append(file)
+                    self._write_file(file, data)
+                keys.append(key)
+                inline = None if file else data
+                rows.append((name, nbytes, expires, cache, _checksum(name, data), file, inline))
+            if files:
+                self._sync_folder(self._values)
+        except BaseException:
+            self._unlink(files)
+            raise
+        self._replace([key.encode() for key in keys], rows)
+        return keys, refusal
+
+    def _lock(self, fd: int) -> None:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        raise Unavailable(f"Another node is using {self.folder}. Connect to it, or stop it.")
+
+    def _prepare(self) -> None:
+        files = set(filter(_FILE_NAME.fullmatch, os.listdir(self._values)))
+        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        [version] = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise Unavailable(f"{self.folder} is in format {version}. Upgrade tensorferry.")
+        if files and not version:
+            raise Corrupt(
+                f"{self.folder} has values, but its catalogue.sqlite is missing or empty."
+            )
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+        if not version:
+            self._db.executescript(_SCHEMA)
+            self._sync_folder(self.folder)
+            self._sync_folder(self.folder.absolute().parent)
+        self.used = 0
+        for file, nbytes in self._db.execute("SELECT file, nbytes FROM entries"):
+            files.discard(file)
+            self.used += nbytes
+        self._unlink(list(files))  # Left by a kill between a file and its row.
+
+    def _room(self) -> tuple[int, int]:
+        """Bytes left under the limit, and on the file system."""
+        with self._errors():
+            free = shutil.disk_usage(self.folder).free - _SPARE_BYTES
+        return (1 << 62 if self.limit is None else self.limit - self.used), free
+
+    def _full(self, *, over_limit: bool) -> StoreFull:
+        if over_limit:
+            return StoreFull(f"{self.folder} has reached its limit of {self.limit:,} bytes.")
+        return StoreFull(f"The disk that holds {self.folder} is full.")
+
+    def _row(self, key: bytes) -> tuple[int, str | None]:
+        with self._errors():
+            row = self._db.execute(
+                "SELECT nbytes, file FROM entries WHERE key = ?", [key]
+            ).fetchone()
+        return row or (0, None)
+
+    def _replace(self, keys: list[bytes], rows: list[tuple[object, ...]]) -> None:
+        """In one transaction. If that fails, it may yet count, so its files wait for a restart."""
+        old = [self._row(key) for key in keys]
+        with self._errors(), self._db:
+            self._db.executemany("DELETE FROM entries WHERE key = ?", zip(keys))
+            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        self.used += sum(row[1] for row in rows) - sum(n for n, _ in old)  # type: ignore[misc]
+        self._unlink([file for _, file in old if file])
+
+    def _write_file(self, name: str, data: memoryview) -> None:
+        with self._errors(), open(self._values / name, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _sync_folder(self, folder: Path) -> None:
+        with self._errors():
+            fd = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def _unlink(self, files: list[str]) -> None:
+        for file in filter(_FILE_NAME.fullmatch, files):
+            with contextlib.suppress(OSError):  # The next start tries again.
+                (self._values / file).unlink()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            if getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(
+                error
+            ):
+                raise self._full(over_limit=False) from error
+            raise Unavailable(f"Cannot use {self.folder}: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise Corrupt(f"The catalogue in {self.folder} is damaged: {error}.") from error

@@ -1,0 +1,158 @@
+"""What a client and a node say to each other, and the limits on it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from tensorferry.arguments import size
+from tensorferry.transfer.wire import Message, Refusal
+
+MAX_KEY_BYTES = 4096
+MAX_BATCH = 1 << 18
+MAX_BATCH_KEY_BYTES = 16 << 20
+INLINE_BYTES = 32 << 10  # Smaller writes travel with their request, in one round trip.
+
+INDEX_BYTES = 10 << 30  # Address space only. It holds 100 million keys.
+PIN_TABLE_BYTES = 256 << 20  # Address space only. It holds 16 million pins.
+# A pin table's header, in 8-byte words, as in native/lookup.h.
+PINS_USED, PINS_READY, PINS_FORKS, PINS_READS, PINS_READ_BYTES = range(5)
+PINS_START = 8
+
+_Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
+_Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+
+
+def check_keys(keys: Sequence[str]) -> list[str]:
+    if isinstance(keys, str | bytes):
+        raise TypeError(f"keys must be a sequence of keys, not the single {keys[:40]!r}.")
+    keys = list(keys)
+    if len(keys) > MAX_BATCH:
+        raise ValueError(f"A batch has at most {MAX_BATCH:,} keys, not {len(keys):,}.")
+    try:
+        sizes = list(map(len, map(str.encode, keys)))
+    except TypeError:
+        wrong = next(key for key in keys if not isinstance(key, str))
+        raise TypeError(f"A key must be a str, not {type(wrong).__name__}.") from None
+    if max(sizes, default=0) > MAX_KEY_BYTES:
+        raise ValueError(f"A key has at most {MAX_KEY_BYTES:,} bytes, not {max(sizes):,}.")
+    if sum(sizes) > MAX_BATCH_KEY_BYTES:
+        raise ValueError(f"A batch's keys have at most {MAX_BATCH_KEY_BYTES >> 20} MiB in all.")
+    return keys
+
+
+def check_sizes(
+    capacity: int | str | None, folder: object, disk_capacity: int | str | None
+) -> tuple[int | None, int | None]:
+    """A node's capacity and its disk's, in bytes."""
+    memory = None if capacity is None else size("capacity", capacity)
+    if memory is not None and not 4096 <= memory <= 1 << 44:
+        raise ValueError(f"capacity must be from 4KiB to 16TiB, not {capacity!r}.")
+    if disk_capacity is not None and folder is None:
+        raise ValueError("disk_capacity needs a dir.")
+    if folder == "":
+        raise ValueError("dir is empty. Name a folder, or leave it out.")
+    return memory, None if disk_capacity is None else min(
+        size("disk_capacity", disk_capacity), 1 << 62
+    )
+
+
+class Attach(Message, frozen=True):
+    """Opens a connection. Those of one local session share what the session holds."""
+
+    local: bool
+    session: int | None
+    pid: int
+
+
+class Attached(Message, frozen=True):
+    incarnation: bytes
+    session: int
+    capacity: int
+    has_disk: bool
+
+
+class Ready(Message, frozen=True):
+    """Ends the set-up. A remote reader checks `hold` after each read."""
+
+    hold: int
+
+
+class Request(Message, frozen=True):
+    """`id` is unique within the session, and names whatever the request leaves held."""
+
+    id: int
+
+
+class Put(Request, frozen=True):
+    keys: _Keys
+    values: list[bytes]
+    ttl: _Seconds
+    cache: bool
+
+
+class Reserve(Request, frozen=True):
+    """Answered by offsets, which stay reserved until Commit or Release."""
+
+    keys: _Keys
+    sizes: list[_Size]
+
+
+class Upload(Request, frozen=True):
+    """On a remote client's upload connection, ahead of a reservation's bytes."""
+
+
+class Commit(Request, frozen=True):
+    ttl: _Seconds
+    cache: bool
+
+
+class Get(Request, frozen=True):
+    """Answered by each key's offset, size and version (0 if absent), all held until Release."""
+
+    keys: _Keys
+    timeout: _Seconds
+    need_all: bool
+
+
+class Release(Request, frozen=True):
+    """Cancels a request and ends what it holds. It has no answer."""
+
+
+class Delete(Request, frozen=True):
+    """Answered by how many were present. With a version, only that version counts."""
+
+    keys: _Keys
+    version: int | None
+
+
+class Has(Request, frozen=True):
+    key: _Key
+
+
+class List(Request, frozen=True):
+    """Answered by a page of sorted keys, their sizes, and then 1 if more follow, or 0."""
+
+    prefix: _Key
+    after: str | None
+
+
+class Flush(Request, frozen=True):
+    pass
+
+
+class Stats(Request, frozen=True):
+    pass
+
+
+class Reply(Message, frozen=True):
+    id: int
+    numbers: list[int] = msgspec.field(default_factory=list)
+    keys: list[str] = msgspec.field(default_factory=list)
+    stats: dict[str, Any] = msgspec.field(default_factory=dict)
+    refusal: Refusal | None = None
+
+
+Requests = Put | Reserve | Commit | Get | Release | Delete | Has | List | Flush | Stats

@@ -1,0 +1,137 @@
+"""A client's connections to one incarnation of a node, from one process."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from typing import NamedTuple
+
+from tensorferry.errors import PeerLost, Unavailable
+from tensorferry.store import protocol
+from tensorferry.store.attachment import Attachment
+from tensorferry.store.line import AsyncLine, Line, Streams
+from tensorferry.transfer.auth import Token
+from tensorferry.transfer.dial import dial
+from tensorferry.transfer.transports.base import OTHER_HOST
+
+_MAX_IDLE = 16
+
+
+class Target(NamedTuple):
+    address: str
+    token: Token
+    transport: str | None
+
+
+class Session:
+    """Thread-safe. Each blocking call has a line to itself, so one that waits holds up no other."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.attachment: Attachment | None = None
+        self.has_disk = False
+        self.pid = os.getpid()
+        self._attached: protocol.Attached | None = None
+        self._lock = threading.RLock()
+        self._closed = False
+        self._lines: set[Line] = set()
+        self._idle: list[Line] = []
+        self._loops: dict[asyncio.AbstractEventLoop, asyncio.Future[AsyncLine]] = {}
+        self.give_back(self._dial())
+
+    def usable(self) -> bool:
+        """A remote session always is: each of its lines stands alone, and is replaced if lost."""
+        attachment = self.attachment
+        return self.pid == os.getpid() and (attachment is None or attachment.lookup.usable())
+
+    def borrow(self) -> Line:
+        while True:
+            try:
+                line = self._idle.pop()
+            except IndexError:
+                return self._dial()
+            if not (line.streams and line.is_stale()):
+                return line
+            self._drop(line)
+
+    def give_back(self, line: Line) -> None:
+        with self._lock:
+            if not (line.broken or self._closed or len(self._idle) >= _MAX_IDLE):
+                return self._idle.append(line)
+        self._drop(line)
+
+    async def async_line(self) -> AsyncLine:
+        loop = asyncio.get_running_loop()
+        opening = self._loops.get(loop)
+        if opening is None or (opening.done() and not _is_open(opening)):
+            self._drop_unused_async_lines()
+            opening = self._loops[loop] = loop.create_task(self._open_async())
+        return opening.result() if opening.done() else await asyncio.shield(opening)
+
+    def close(self) -> None:
+        """Calls that are under way fail, and close their own lines."""
+        if self.pid != os.getpid():
+            return
+        with self._lock:
+            self._closed = True
+            lines = list(self._lines)
+        for line in lines:
+            line.interrupt()
+        with contextlib.suppress(IndexError):
+            while True:
+                self._drop(self._idle.pop())
+        self._drop_unused_async_lines()
+
+    async def _open_async(self) -> AsyncLine:
+        loop = asyncio.get_running_loop()
+        return AsyncLine(await loop.run_in_executor(None, self._dial))
+
+    def _drop_unused_async_lines(self) -> None:
+        for loop, opening in list(self._loops.items()):
+            finished = loop.is_closed() or (opening.done() and not _is_open(opening))
+            if finished and self._loops.pop(loop, None) is not None and _succeeded(opening):
+                self._drop(opening.result().line)
+
+    def _drop(self, line: Line) -> None:
+        with self._lock:
+            self._lines.discard(line)
+        line.close()
+
+    def _dial(self) -> Line:
+        address, token, transport = self.target
+        joined = self._attached if self.attachment else None
+        want_local = bool(joined) or (self._attached is None and transport != "tcp")
+        with (
+            dial(address, token, want_local, joined.incarnation if joined else None) as wire,
+            contextlib.ExitStack() as on_failure,
+        ):
+            local = want_local and wire.is_local
+            if not local and (joined or transport == "shm"):
+                raise Unavailable(f"Cannot use transport 'shm': {OTHER_HOST}.")
+            wire.send(protocol.Attach(local, joined.session if joined else None, self.pid))
+            attached = wire.receive(protocol.Attached)
+            attachment = Attachment(wire, attached.capacity) if local and not joined else None
+            streams = None if local else Streams(wire)
+            if streams:
+                on_failure.callback(streams.close)
+            hold = wire.receive(protocol.Ready).hold
+            if streams:
+                streams.hold = hold
+            wire.watch_liveness()
+            line = Line(wire, streams)
+            with self._lock:
+                if self._closed:
+                    raise PeerLost("The store was closed.")
+                self._lines.add(line)
+                self._attached, self.has_disk = attached, attached.has_disk
+                self.attachment = self.attachment or attachment
+            on_failure.pop_all()
+        return line
+
+
+def _succeeded(opening: asyncio.Future[AsyncLine]) -> bool:
+    return opening.done() and not opening.cancelled() and not opening.exception()
+
+
+def _is_open(opening: asyncio.Future[AsyncLine]) -> bool:
+    return _succeeded(opening) and not opening.result().error

@@ -1,0 +1,128 @@
+"""A call is written once, as a generator of steps. These drivers run it blocking or on a loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeVar
+
+from tensorferry.errors import TensorferryError
+from tensorferry.store.line import AsyncLine, Line, Streams
+from tensorferry.store.protocol import Get, Release, Reply, Request
+from tensorferry.store.session import Session
+
+_T = TypeVar("_T")
+_OFF_LOOP_BYTES = 1 << 20
+_GRACE_SECONDS = 5
+
+
+class Copy(NamedTuple):
+    """Work in this process's memory."""
+
+    work: Callable[[], Any]
+    nbytes: int
+
+
+class Stream(NamedTuple):
+    """Work on the payload connections of the line that this call has been using."""
+
+    work: Callable[[Streams], Any]
+
+
+# A Request is answered with its Reply, or its refusal is raised; a Release has no answer.
+Steps = Generator[Request | Copy | Stream, Any, _T]
+
+
+def _patience(session: Session, request: Request) -> float | None:
+    """The node times a wait. This is for one that is stopped; reading a disk may take any time."""
+    if type(request) is Get and request.timeout and not session.has_disk:
+        return request.timeout + _GRACE_SECONDS
+    return None
+
+
+def _accepted(reply: Reply) -> Reply:
+    if reply.refusal:
+        raise reply.refusal.error()
+    return reply
+
+
+def run(session: Session, steps: Steps[_T]) -> _T:
+    line: Line | None = None
+    resume: Callable[[Any], Any] = steps.send
+    outcome: Any = None
+    try:
+        while True:
+            step = resume(outcome)
+            try:
+                resume, outcome = steps.send, None
+                if type(step) is Copy:
+                    outcome = step.work()
+                    continue
+                if type(step) is Release:
+                    with contextlib.suppress(TensorferryError):  # What it held is gone too.
+                        line = line or session.borrow()
+                        line.tell(step)
+                    continue
+                line = line or session.borrow()
+                if type(step) is Stream:
+                    assert line.streams
+                    outcome = step.work(line.streams)
+                else:
+                    outcome = _accepted(line.ask(step, _patience(session, step)))
+            except BaseException as error:  # noqa: BLE001 - The call cleans up, and raises it.
+                resume, outcome = steps.throw, error
+    except StopIteration as finished:
+        result: _T = finished.value
+        return result
+    finally:
+        outcome = step = None  # A traceback must not keep values pinned.
+        if line:
+            session.give_back(line)
+
+
+async def run_async(session: Session, steps: Steps[_T]) -> _T:
+    line: AsyncLine | None = None
+    resume: Callable[[Any], Any] = steps.send
+    outcome: Any = None
+    try:
+        while True:
+            step = resume(outcome)
+            try:
+                resume, outcome = steps.send, None
+                if type(step) is Copy:
+                    small = step.nbytes < _OFF_LOOP_BYTES
+                    outcome = step.work() if small else await _on_thread(step.work)
+                    continue
+                if type(step) is Release:
+                    with contextlib.suppress(TensorferryError):
+                        line = line or await session.async_line()
+                        line.tell(step)
+                    continue
+                line = line or await session.async_line()
+                if type(step) is Stream:
+                    outcome = await _on_thread(step.work, line.streams)
+                else:
+                    outcome = _accepted(await line.ask(step, _patience(session, step)))
+            except GeneratorExit:  # The loop has gone, and the line with it.
+                raise
+            except BaseException as error:  # noqa: BLE001 - The call cleans up, and raises it.
+                resume, outcome = steps.throw, error
+    except StopIteration as finished:
+        result: _T = finished.value
+        return result
+    finally:
+        outcome = step = None
+
+
+async def _on_thread(work: Callable[..., _T], *args: object) -> _T:
+    """A cancellation waits for the work, since the memory that it writes is released next."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        future.exception()
+        raise cancelled
+    return future.result()

@@ -1,0 +1,113 @@
+"""From a stored value's bytes to what the caller gets: views, private mappings, copies or `out`."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.tensors import codec
+from tensorferry.tensors.dtypes import Array
+from tensorferry.tensors.frameworks import aligned_empty, converter, framework_of, writable_bits
+
+# Up to this size, copying a value is quicker than faulting in a private mapping of it.
+_COPY_BYTES = 4 << 20
+
+# A pin on the node's memory, or the private bytes that a remote read fetched.
+Source = _native.Pin | Array
+
+
+def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
+    """Nothing done to the result can change the store."""
+    private: Array | None = None
+
+    def make_tensor(frame: codec.Frame) -> Any:
+        nonlocal private
+        target = framework or frame.framework
+        if target == "numpy" and not copy:
+            array = frame.view(source)
+            if type(source) is not _native.Pin:
+                array.flags.writeable = False
+        else:
+            if private is None:
+                private = _privately(source, copy)
+            array = frame.view(private)
+        return converter(target)(array, frame.dtype)
+
+    return codec.decode(source, make_tensor)
+
+
+def _privately(source: Source, copy: bool | None) -> Array:
+    if not isinstance(source, _native.Pin):
+        return source
+    nbytes = source.nbytes
+    if copy is False or (copy is None and nbytes > _COPY_BYTES):
+        mapping: Array = source.home.map_privately(source)
+        return mapping
+    memory = aligned_empty((nbytes,), np.dtype(np.uint8))
+    _native.copy(_native.Walk.over([source]), _native.Walk.over([memory]), _native.Gate(), True)
+    return memory
+
+
+class Filling:
+    """Copies values into the caller's tensors. Nothing is written until all have been matched."""
+
+    def __init__(self) -> None:
+        self._sources: list[Array] = []
+        self._destinations: list[Array] = []
+
+    def match(self, source: Source, out: Any, name: str) -> Any:
+        """The value as it will be once filled: with the tensors of `out` in place of its own."""
+        return self._match(codec.decode(source, lambda frame: frame), out, source, name)
+
+    def fill(self) -> None:
+        walks = map(_native.Walk.over, (self._sources, self._destinations))
+        _native.copy(*walks, _native.Gate())  # type: ignore[call-arg, arg-type]
+
+    def _match(self, stored: Any, out: Any, source: Source, path: str) -> Any:
+        if type(stored) is codec.Frame:
+            self._destinations.append(_checked(stored, out, path))
+            self._sources.append(stored.view(source))
+            return out
+        if isinstance(stored, dict) and isinstance(out, dict):
+            for key in stored.keys() ^ out.keys():
+                side = "lacks" if key in stored else "has the extra"
+                raise ValueError(f"{path} {side} key {key!r}.")
+            return type(stored)(
+                (key, self._match(item, out[key], source, f"{path}[{key!r}]"))
+                for key, item in stored.items()
+            )
+        if (
+            isinstance(stored, list | tuple)
+            and isinstance(out, list | tuple)
+            and _has_tensor(stored)
+        ):
+            if len(stored) != len(out):
+                raise ValueError(f"{path} has {len(out)} items, but the value has {len(stored)}.")
+            return type(stored)(
+                self._match(item, out[i], source, f"{path}[{i}]") for i, item in enumerate(stored)
+            )
+        if _has_tensor(stored) or _has_tensor(out):
+            raise ValueError(
+                f"{path} is a {type(out).__name__}, which does not match the stored "
+                f"{type(stored).__name__}."
+            )
+        return stored
+
+
+def _has_tensor(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
+    return type(value) is codec.Frame or framework_of(value) is not None
+
+
+def _checked(frame: codec.Frame, out: Any, path: str) -> Array:
+    try:
+        array, dtype = writable_bits(out)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"Cannot write to {path}: {error}") from None
+    if (dtype, array.shape) != (frame.dtype, tuple(frame.shape)):
+        raise ValueError(
+            f"{path} is {dtype} of shape {array.shape}, but the value is {frame.dtype} of shape "
+            f"{tuple(frame.shape)}."
+        )
+    return array

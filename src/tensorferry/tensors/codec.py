@@ -1,0 +1,239 @@
+"""Values as bytes: a typed header, then raw frames aligned to 64. docs/formats.md is the spec."""
+
+import functools
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tensorferry.errors import Corrupt
+from tensorferry.tensors.dtypes import Array, carrier, numpy_dtype
+from tensorferry.tensors.frameworks import ALIGNMENT, Bits, framework_of, to_bits
+
+MAX_DEPTH = 100
+MAX_CONTAINERS = 1 << 20
+
+LIST, TUPLE, DICT, ORDERED_DICT, TENSOR, BYTES, TEXT, BIG_INT, COMPLEX, SCALAR = range(10)
+_MAGIC = b"TFVALUE\1"  # The last byte is the version.
+_PREFIX = struct.Struct("<8sQ")
+_INLINE_BYTES = 4096
+_PADDING = [bytes(n) for n in range(ALIGNMENT)]
+_SEQUENCES = {list: LIST, tuple: TUPLE}
+_MAPPINGS = {dict: DICT, OrderedDict: ORDERED_DICT}
+_unpack = msgspec.msgpack.Decoder().decode
+
+
+class Blank(NamedTuple):
+    """A tensor whose bytes the caller will fill in. It can only be a whole value."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    framework: str
+
+
+class Encoded(NamedTuple):
+    """The value is its parts end to end. Tensors are the caller's own memory, with any strides."""
+
+    parts: list[Array | bytes]
+    nbytes: int
+
+
+def encode(value: Any) -> Encoded:
+    if type(value) is np.ndarray and value.dtype.isnative:  # The usual value, whose header repeats.
+        header, padding, nbytes = _array_form(value.shape, value.dtype)
+        return Encoded([header, value, padding], nbytes)
+    encoder = _Encoder()
+    try:
+        header = _header(encoder.node(value, 0))
+    except _Refused as refused:
+        path = "".join(f"[{step!r}]" for step in reversed(refused.path[-8:]))
+        raise refused.kind(f"Cannot store value{path}: {refused}") from None
+    return Encoded([header, *encoder.parts], len(header) + encoder.nbytes)
+
+
+def blank_header(blank: Blank) -> bytes:
+    return _header([TENSOR, 0, blank.dtype, blank.shape, blank.framework])
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[bytes, bytes, int]:
+    encoder, sample = _Encoder(), np.broadcast_to(np.empty((), dtype), shape)
+    try:
+        header = _header(encoder.node(sample, 0))
+    except _Refused as refused:
+        raise refused.kind(f"Cannot store value: {refused}") from None
+    return header, _PADDING[-sample.nbytes % ALIGNMENT], len(header) + encoder.nbytes
+
+
+def _header(tree: object) -> bytes:
+    body = msgspec.msgpack.encode(tree)
+    return (
+        _PREFIX.pack(_MAGIC, len(body)) + body + _PADDING[-(_PREFIX.size + len(body)) % ALIGNMENT]
+    )
+
+
+class _Refused(Exception):
+    def __init__(self, kind: type[Exception], reason: object) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.path: list[object] = []  # Innermost first.
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.parts: list[Array | bytes] = []
+        self.nbytes = 0
+        self._containers = 0
+
+    def node(self, value: Any, depth: int) -> object:
+        kind = type(value)  # Exactly: a subclass would come back as something else.
+        if value is None or kind is bool or kind is float:
+            return value
+        if kind is int:
+            if -(1 << 63) <= value < 1 << 64:
+                return value
+            return [BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
+        if kind is str:
+            if len(value) < _INLINE_BYTES and value.isascii():
+                return value
+            return [TEXT, self.node(value.encode(errors="surrogatepass"), depth)]
+        if kind is bytes:
+            short = len(value) < _INLINE_BYTES
+            return value if short else [BYTES, self._frame(value, len(value)), len(value)]
+        if kind is complex:
+            return [COMPLEX, value.real, value.imag]
+        if kind in _SEQUENCES or kind in _MAPPINGS:
+            return self._container(value, depth + 1)
+        if isinstance(value, np.generic):
+            array, dtype = self._bits(value)
+            return [SCALAR, dtype, array.tobytes()]
+        if framework := framework_of(value):
+            array, dtype = self._bits(value)
+            return [TENSOR, self._frame(array, array.nbytes), dtype, array.shape, framework]
+        raise _Refused(
+            TypeError,
+            f"it is a {kind.__name__}. A value is a tensor, str, bytes, number, bool or None, or a "
+            "plain list, tuple or dict of those.",
+        )
+
+    def _container(self, value: Any, depth: int) -> list[object]:
+        self._containers += 1
+        if depth > MAX_DEPTH:
+            raise _Refused(ValueError, f"it nests more than {MAX_DEPTH} deep, or contains itself.")
+        if self._containers > MAX_CONTAINERS:
+            raise _Refused(ValueError, f"it has over {MAX_CONTAINERS:,} lists, tuples and dicts.")
+        is_mapping = type(value) in _MAPPINGS
+        node: list[object] = [(_MAPPINGS if is_mapping else _SEQUENCES)[type(value)]]  # type: ignore[index]
+        for step, item in value.items() if is_mapping else enumerate(value):
+            try:
+                if is_mapping:
+                    if framework_of(step):
+                        raise _Refused(TypeError, "a tensor cannot be a key.")
+                    node.append(self.node(step, depth))
+                node.append(self.node(item, depth))
+            except _Refused as refused:
+                refused.path.append(step)
+                raise
+        return node
+
+    def _frame(self, data: Array | bytes, nbytes: int) -> int:
+        offset, padding = self.nbytes, _PADDING[-nbytes % ALIGNMENT]
+        self.parts += data, padding
+        self.nbytes += nbytes + len(padding)
+        return offset
+
+    @staticmethod
+    def _bits(tensor: Any) -> Bits:
+        try:
+            return to_bits(tensor)
+        except (TypeError, ValueError) as error:
+            raise _Refused(TypeError, error) from None
+
+
+class Frame(msgspec.Struct, gc=False):
+    """A tensor within an encoded value."""
+
+    offset: int
+    dtype: str
+    shape: list[int]
+    framework: str
+
+    def view(self, memory: Any) -> Array:
+        """Its bits, in the value's memory or a copy of that."""
+        try:
+            return np.ndarray(self.shape, carrier(self.dtype), memory, self.offset)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise _malformed(error) from None
+
+
+def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
+    """The value in a buffer. Tensors are whatever `make_tensor` returns."""
+    view = memoryview(memory)
+    try:
+        magic, length = _PREFIX.unpack_from(view)
+        if magic != _MAGIC:
+            raise ValueError("it is not in format 1")
+        end = _PREFIX.size + length
+        tree = _unpack(view[_PREFIX.size : end])
+        data = end + -end % ALIGNMENT
+        is_tensor = type(tree) is list and tree[0] == TENSOR
+        value = _frame(tree, data) if is_tensor else _build(tree, view, data, 0)
+    except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise _malformed(error) from None
+    return make_tensor(value) if is_tensor else map_frames(value, make_tensor)
+
+
+def map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
+    kind = type(value)
+    if kind is Frame:
+        return change(value)
+    if kind in _SEQUENCES:
+        return kind([map_frames(item, change) for item in value])
+    if kind in _MAPPINGS:
+        return kind((key, map_frames(item, change)) for key, item in value.items())
+    return value
+
+
+def _malformed(error: Exception) -> Corrupt:
+    return Corrupt(f"A stored value is malformed: {error}.")
+
+
+def _frame(node: list[Any], data: int) -> Frame:
+    _, offset, dtype, shape, framework = node
+    if offset < 0 or offset % ALIGNMENT or type(framework) is not str:
+        raise ValueError("a tensor is misplaced")
+    return Frame(data + offset, dtype, shape, framework)
+
+
+def _build(node: Any, view: memoryview, data: int, depth: int) -> Any:
+    if type(node) is not list:
+        if isinstance(node, int | float | str | bytes | None):
+            return node
+        raise ValueError(f"it has a {type(node).__name__} in its header")
+    if depth > MAX_DEPTH + 1:
+        raise ValueError("it nests too deeply")
+    tag = node[0]
+    if tag == TENSOR:
+        return _frame(node, data)
+    items = [_build(item, view, data, depth + 1) for item in node[1:]]
+    if tag in (LIST, TUPLE):
+        return items if tag == LIST else tuple(items)
+    if tag in (DICT, ORDERED_DICT):
+        return (dict if tag == DICT else OrderedDict)(zip(items[::2], items[1::2], strict=True))
+    if tag == BYTES:
+        offset, nbytes = items
+        if not 0 <= offset <= offset + nbytes <= len(view) - data:
+            raise ValueError("bytes lie outside it")
+        return view[data + offset : data + offset + nbytes].tobytes()
+    if tag == TEXT:
+        return str(items[0], errors="surrogatepass", encoding="utf-8")
+    if tag == BIG_INT:
+        return int.from_bytes(items[0], "little", signed=True)
+    if tag == COMPLEX:
+        return complex(*items)
+    if tag == SCALAR:
+        return np.frombuffer(items[1], numpy_dtype(items[0]))[0]
+    raise ValueError(f"it has the unknown tag {tag!r}")
