@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-.PHONY: test test-install lint demo bench bench-kv bench-files clean
+.PHONY: test test-install lint demo bench bench-kv bench-store bench-files clean
 .NOTPARALLEL:
 
 test: lint
@@ -23,7 +23,11 @@ demo: $(VENV)/.demo
 test-install: $(VENV)/.test
 	$(BIN)/pytest -m install
 
-bench: bench-kv bench-files
+bench: bench-kv bench-store bench-files
+
+# Needs Debian's redis-server, and libibverbs1, libnuma1 and libcurl4 for Mooncake.
+bench-store: $(VENV)/.test .venv-store/.ready
+	LOOPBACK_TIMEOUT=1800 tools/loopback-only $(BIN)/python -m benchmarks.store --peers .venv-store $(ARGS)
 
 bench-files: $(VENV)/.test
 	$(BIN)/python -m benchmarks.files
@@ -32,7 +36,7 @@ bench-kv: $(VENV)/.test .venv-nixl/.ready
 	tools/loopback-only $(BIN)/python -m benchmarks.handoff --nixl .venv-nixl/bin/python $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-nixl build dist
+	rm -rf $(VENV) .venv-nixl .venv-store build dist
 
 $(VENV)/.ready:
 	$(PYTHON) -m venv $(VENV)
@@ -48,4 +52,10 @@ $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.ready $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv-nixl
 	.venv-nixl/bin/python -m pip install --quiet numpy
 	.venv-nixl/bin/python -m pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	touch $@
+
+.venv-store/.ready:
+	$(PYTHON) -m venv .venv-store
+	.venv-store/bin/python -m pip install --quiet numpy ray==2.61.0 redis hiredis \
+		mooncake-transfer-engine-non-cuda==0.3.13.post1
 	touch $@

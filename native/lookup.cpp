@@ -29,10 +29,12 @@ bool consistently(const IndexHeader& header, Read read, Undo undo) {
   return false;
 }
 
-Entry live_entry(const Index& index, std::string_view key) {
+// `now` starts as 0, and is read when it is first needed, so that a batch expires at one moment.
+Entry live_entry(const Index& index, std::string_view key, int64_t& now) {
   Entry entry;
   index.probe(key, hash_of(key), entry);
-  return entry.expires && entry.expired(nanoseconds(CLOCK_REALTIME)) ? Entry{} : entry;
+  if (entry.expires && !now) now = nanoseconds(CLOCK_REALTIME);
+  return entry.expired(now) ? Entry{} : entry;
 }
 
 }  // namespace
@@ -47,8 +49,9 @@ bool Lookup::find(const std::string_view* keys, size_t count, Found* found) {
   if (pins_.size() - free_.size() + count > (table_.nbytes - sizeof(PinHeader)) / sizeof(Span))
     throw std::length_error("this process holds too many values from the store");
   auto read = [&] {
+    int64_t now = 0;
     for (size_t i = 0; i < count; ++i) {
-      Entry entry = live_entry(index_, keys[i]);
+      Entry entry = live_entry(index_, keys[i], now);
       found[i] = {entry, entry.version ? pin(entry.offset, entry.nbytes) : -1};
     }
   };
@@ -68,7 +71,9 @@ bool Lookup::find(const std::string_view* keys, size_t count, Found* found) {
 }
 
 bool Lookup::contains(std::string_view key, bool& present) const {
-  return consistently(index_.header(), [&] { present = live_entry(index_, key).version; }, [] {});
+  int64_t now = 0;
+  auto read = [&] { present = live_entry(index_, key, now).version; };
+  return consistently(index_.header(), read, [] {});
 }
 
 int64_t Lookup::pin(int64_t offset, int64_t nbytes) {

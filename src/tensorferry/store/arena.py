@@ -1,7 +1,6 @@
 """The node's memory: the arena and its index, and when to grow, reuse or compact them."""
 
 import contextlib
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -79,8 +78,7 @@ class Arena:
         shelf = self.shelf
         # Reading the pins costs in proportion to their number, so it waits for enough to free.
         if shelf.newly_retired_bytes >= 1 << 20 or shelf.newly_retired > 256 + self._pins_seen // 8:
-            with contextlib.suppress(Unsettled):
-                self.reclaim()
+            self.reclaim()
         if reservation := shelf.reserve(keys, sizes):
             return reservation
         self.reclaim()
@@ -126,7 +124,9 @@ class Arena:
         self.shelf.publish(reservation, version, expires, cache)
 
     def reclaim(self) -> None:
-        self.shelf.reclaim(self._pinned())
+        """Free what nothing has pinned, unless a fork makes that unknown for now."""
+        with contextlib.suppress(Unsettled):
+            self.shelf.reclaim(self._pinned())
 
     def coldest(self, nbytes: int, *, cache_only: bool) -> dict[str, Record]:
         """The least recently used values that are not pinned: `nbytes` of them, if there are."""
@@ -142,12 +142,15 @@ class Arena:
                 if scanned:
                     break
                 # One scan of the index serves many evictions.
-                count = len(pinned) + len(chosen) + max(1024, self.shelf.count // 8)
+                share = self.shelf.count if nbytes >= self.capacity else self.shelf.count // 8
+                count = len(pinned) + len(chosen) + max(1024, share)
                 self._cold, scanned = deque(self.shelf.coldest(count, cache_only)), True
                 continue
             key, last_use = self._cold.popleft()
             record = self.find(key)
-            if record and record.last_use == last_use and record.offset not in pinned:
+            if not record or record.offset in pinned or (cache_only and not record.cache):
+                continue
+            if scanned or record.last_use == last_use:  # An old scan may be out of date.
                 nbytes -= 0 if key in chosen else footprint([key], [record.nbytes])
                 chosen[key] = record
         return chosen
@@ -170,7 +173,3 @@ class Arena:
         self.index.back(nbytes, nbytes)
         self.shelf.rehash(slots)
         self._slots = slots
-
-
-def has_expired(expires: int) -> bool:
-    return 0 < expires <= time.time_ns()

@@ -102,7 +102,7 @@ class Attachment:
             self._childs_table = table = _Table()
             with table.far_end:
                 socket.send_fds(self._table.lifeline, [b"\0"], table.handles)
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError, KeyboardInterrupt) as error:
             forks -= 1
             log.warning("A forked child's tensors from the store are not protected: %s", error)
 

@@ -14,7 +14,8 @@ from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Stream
 from tensorferry.store.values import Filling, Source, unpack
 from tensorferry.tensors.codec import Encoded, encode
-from tensorferry.tensors.frameworks import converter
+from tensorferry.tensors.dtypes import Array, carrier
+from tensorferry.tensors.frameworks import aligned_empty, converter
 
 _T = TypeVar("_T")
 next_id = itertools.count().__next__
@@ -170,7 +171,7 @@ def delete(session: Session, *keys: str) -> Steps[int]:
 
 def contains(session: Session, key: str) -> Steps[bool]:
     """Whether the key is present. This does not count as a use of it."""
-    check_keys([key])
+    [key] = check_keys([key])
     present = session.attachment.lookup.contains(key) if session.attachment else None
     if present is None or (not present and session.has_disk):
         present = bool((yield protocol.Has(next_id(), key)).numbers[0])
@@ -178,7 +179,7 @@ def contains(session: Session, key: str) -> Steps[bool]:
 
 
 def sizes(session: Session, prefix: str = "") -> Steps[dict[str, int]]:
-    check_keys([prefix])
+    [prefix] = check_keys([prefix])
     found: dict[str, int] = {}
     more, after = True, None
     while more:
@@ -236,14 +237,26 @@ def _fetch(
 
     def steps() -> Steps[_Fetched]:
         numbers = (yield protocol.Get(number, keys, timeout, need_all)).numbers
-        versions = numbers[2::3]
-        lent = [numbers[3 * i : 3 * i + 3] for i, version in enumerate(versions) if version]
+        lent = list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+        housed = [i for i, (offset, _, version) in enumerate(lent) if version and offset >= 0]
         if attachment:
-            found = [attachment.lookup.pin(attachment, *each) for each in lent]
+            found = [attachment.lookup.pin(attachment, *lent[i]) for i in housed]
         else:
-            offsets, sizes = ([each[column] for each in lent] for column in (0, 1))
+            offsets, sizes = ([lent[i][column] for i in housed] for column in (0, 1))
             found = yield Stream(lambda streams: streams.download(offsets, sizes))
-        sources = iter(found)
-        return [next(sources) if version else None for version in versions], versions[:1]
+        sources: dict[int, Source] = dict(zip(housed, found, strict=True))
+        for i, (offset, nbytes, _) in enumerate(lent):
+            if offset < 0:
+                sources[i] = yield from _excerpts(number, keys[i], nbytes)
+        return list(map(sources.get, range(len(keys)))), numbers[2:3]
 
     return (yield from releasing(number, steps(), on_success=True))
+
+
+def _excerpts(get: int, key: str, nbytes: int) -> Steps[Array]:
+    memory, start = aligned_empty((nbytes,), carrier("uint8")), 0
+    while start < nbytes:
+        data = (yield protocol.Excerpt(next_id(), get, key, start)).data
+        memory.data[start : start + len(data)] = data
+        start += len(data)
+    return memory

@@ -1,11 +1,10 @@
 """What the store holds, in memory and on disk, and what gives way when it is full or old."""
 
-import contextlib
 import time
 
 from tensorferry import _native
 from tensorferry.errors import StoreFull
-from tensorferry.store.arena import Arena, Record, Unsettled, footprint, has_expired
+from tensorferry.store.arena import Arena, Record, footprint
 from tensorferry.store.disk import Disk
 from tensorferry.store.tier import Stored, Tier
 from tensorferry.transfer.reactor import Reactor
@@ -14,16 +13,11 @@ _NEVER = 2**63 - 1
 
 
 class NeedsSpill(Exception):
-    """Submit `run` to the disk tier, and then try again."""
+    """Have the disk tier spill `short` bytes, and then try again."""
 
-    def __init__(self, tier: Tier, short: int, refusal: str) -> None:
-        self._tier, self._short, self._refusal = tier, short, refusal
-
-    def run(self) -> None:
-        try:
-            self._tier.spill(self._short)
-        except StoreFull as error:
-            raise StoreFull(f"{self._refusal} {error}") from None
+    def __init__(self, short: int, refusal: str) -> None:
+        super().__init__(refusal)
+        self.short = short
 
 
 class Contents:
@@ -39,16 +33,11 @@ class Contents:
         self._sweep_pause = 0.0
         self._sweep()
 
-    def in_memory(self, key: str, *, touch: bool = False) -> Record | None:
-        record = self.arena.find(key, touch=touch)
-        return None if record and has_expired(record.expires) else record
-
-    def on_disk(self, key: str) -> Stored | None:
-        stored = self.tier.stored.get(key) if self.tier else None
-        return None if stored and has_expired(stored.expires) else stored
-
-    def look_up(self, key: str) -> Record | Stored | None:
-        return self.in_memory(key) or self.on_disk(key)
+    def look_up(self, keys: list[str], *, touch: bool = False) -> list[Record | Stored | None]:
+        """Where each key is at this moment: in memory, only on disk, or nowhere."""
+        now, on_disk = time.time_ns(), self.tier.stored if self.tier else {}
+        found = (self.arena.find(key, touch=touch) or on_disk.get(key) for key in keys)
+        return [None if each and 0 < each.expires <= now else each for each in found]
 
     def keys(self, prefix: str, after: str | None) -> list[str]:
         """Sorted. Some may have expired."""
@@ -76,7 +65,7 @@ class Contents:
                 break
             state = f"{refusal}: {arena.used:,} of {arena.capacity:,} are in use."
             if self.tier:
-                raise NeedsSpill(self.tier, short, state)
+                raise NeedsSpill(short, state)
             if not self._evict(needed):
                 remedy = "Delete keys, drop tensors that are held, or raise its capacity."
                 raise StoreFull(f"{state} {arena.growth_error or remedy}")
@@ -99,8 +88,7 @@ class Contents:
 
     def stats(self) -> dict[str, int]:
         self._sweep_if_due()
-        with contextlib.suppress(Unsettled):
-            self.arena.reclaim()
+        self.arena.reclaim()
         return {
             "capacity": self.arena.capacity,
             "allocated": self.arena.backed,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.arguments import integer, seconds
+from tensorferry.errors import TensorferryError
 from tensorferry.store import protocol
 from tensorferry.store.calls import next_id, releasing, write
 from tensorferry.store.session import Session
@@ -29,6 +30,8 @@ class Creation:
         framework: str,
     ) -> None:
         self._keys = protocol.check_keys(keys)
+        if len(self._keys) > protocol.MAX_CREATED:
+            raise ValueError(f"mcreate takes at most {protocol.MAX_CREATED:,} keys at once.")
         self._ttl, self._cache = seconds("ttl", ttl), bool(cache)
         self._convert = converter(framework)
         if framework == "jax":
@@ -54,7 +57,11 @@ class Creation:
         return releasing(self._number, self._begin(session), on_success=False)
 
     def end(self, session: Session, commit: bool) -> Steps[None]:
-        return releasing(self._number, self._end(session, commit), on_success=not commit)
+        try:
+            yield from releasing(self._number, self._end(session, commit), on_success=not commit)
+        except TensorferryError:
+            if commit:  # Otherwise it would hide the caller's own exception.
+                raise
 
     def _end(self, session: Session, commit: bool) -> Steps[None]:
         memory, self._memory = self._memory, []

@@ -47,6 +47,12 @@ def _checksum(key: bytes, data: memoryview) -> bytes:
     return digest.digest()
 
 
+def _cost(key: bytes, nbytes: int) -> int:
+    """Room on the file system. A row is written twice, to SQLite's log and then to its file."""
+    row = 2 * len(key) + 200
+    return 3 * (row + nbytes) if nbytes < _INLINE_BYTES else 3 * row + nbytes + 4096
+
+
 class Disk:
     """Every change is durable when its call returns. A file is whole before a row names it."""
 
@@ -92,7 +98,11 @@ class Disk:
 
     def evict_for(self, values: list[Value]) -> list[str]:
         """Delete the oldest cache values until these would fit. Returns their keys."""
-        short, keys = sum(len(value.data) for value in values) - min(self._room()), []
+        (allowed, free), keys = self._room(), []
+        short = max(
+            sum(len(value.data) for value in values) - allowed,
+            sum(_cost(value.key.encode(), len(value.data)) for value in values) - free,
+        )
         with self._errors():
             query = "SELECT key, nbytes FROM entries WHERE cache ORDER BY rowid"
             with contextlib.closing(self._db.execute(query)) as rows:
@@ -111,10 +121,11 @@ class Disk:
             for key, data, expires, cache in sorted(values, key=lambda value: value.cache):
                 name, nbytes = key.encode(), len(data)
                 growth = nbytes - self._row(name)[0]
-                if growth > max(allowed, 0) or nbytes > free:
-                    refusal = refusal or self._full(over_limit=nbytes <= free)
+                cost = _cost(name, nbytes)
+                if growth > max(allowed, 0) or cost > free:
+                    refusal = refusal or self._full(over_limit=cost <= free)
                     continue
-                allowed, free = allowed - growth, free - nbytes
+                allowed, free = allowed - growth, free - cost
                 file = secrets.token_hex(16) if nbytes >= _INLINE_BYTES else None
                 if file:
                     files.append(file)

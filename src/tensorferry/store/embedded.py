@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from tensorferry.errors import PeerLost, Unavailable
+from tensorferry.transfer.reactor import log
 from tensorferry.transfer.wire import Message, Wire
 
 # Our own path, so that the child finds the same packages, and not the working folder's.
@@ -32,6 +33,7 @@ class EmbeddedNode:
         ours, theirs = socket.socketpair()
         self._wire = Wire(ours, "the embedded node")
         self._pid = os.getpid()
+        self._has_disk = start.folder is not None
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _RUN, *filter(None, sys.path)],
@@ -57,8 +59,9 @@ class EmbeddedNode:
         try:
             self._wire.socket.shutdown(socket.SHUT_WR)
             self._wire.receive(Stopped)
-        except OSError:  # It had died, as calls since then have said.
-            pass
+        except OSError:
+            if self._has_disk:
+                log.warning("The embedded node had died. Changes since its last flush are lost.")
         finally:
             self._wire.close()
             self.process.wait()

@@ -36,6 +36,7 @@ class Streams:
             self._reader.close()
             raise
         tune_for_payload(self._uploads)
+        self._uploads.watch_liveness()
 
     def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         """Copy values that the node has lent to this connection."""
@@ -177,6 +178,9 @@ class AsyncLine:
         self.tell(request)
         try:
             return await asyncio.wait_for(reply, patience)
+        except GeneratorExit:  # The loop was closed under it, so no step will release it.
+            self.line.tell(Release(request.id))
+            raise
         except asyncio.TimeoutError:
             raise silent(self.line.wire) from None
         finally:

@@ -10,6 +10,7 @@ from tensorferry.transfer.wire import Message, Refusal
 
 MAX_KEY_BYTES = 4096
 MAX_BATCH = 1 << 18
+MAX_CREATED = 8192  # Each tensor of an `mcreate` takes two of a process's 65,530 mappings.
 MAX_BATCH_KEY_BYTES = 16 << 20
 INLINE_BYTES = 32 << 10  # Smaller writes travel with their request, in one round trip.
 
@@ -32,6 +33,7 @@ def check_keys(keys: Sequence[str]) -> list[str]:
     if len(keys) > MAX_BATCH:
         raise ValueError(f"A batch has at most {MAX_BATCH:,} keys, not {len(keys):,}.")
     try:
+        keys = list(map(str.__str__, keys))  # Plain str, for numpy's and for enums.
         sizes = list(map(len, map(str.encode, keys)))
     except TypeError:
         wrong = next(key for key in keys if not isinstance(key, str))
@@ -110,11 +112,22 @@ class Commit(Request, frozen=True):
 
 
 class Get(Request, frozen=True):
-    """Answered by each key's offset, size and version (0 if absent), all held until Release."""
+    """Answered by each key's offset, size and version (0 if absent), all held until Release.
+
+    The offset is -1 for a value on disk that had no room in the arena. Read that by Excerpt.
+    """
 
     keys: _Keys
     timeout: _Seconds
     need_all: bool
+
+
+class Excerpt(Request, frozen=True):
+    """Answered by some bytes, from `start`, of a value that the Get with id `get` holds."""
+
+    get: int
+    key: _Key
+    start: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Release(Request, frozen=True):
@@ -152,7 +165,8 @@ class Reply(Message, frozen=True):
     numbers: list[int] = msgspec.field(default_factory=list)
     keys: list[str] = msgspec.field(default_factory=list)
     stats: dict[str, Any] = msgspec.field(default_factory=dict)
+    data: bytes = b""
     refusal: Refusal | None = None
 
 
-Requests = Put | Reserve | Commit | Get | Release | Delete | Has | List | Flush | Stats
+Requests = Put | Reserve | Commit | Get | Excerpt | Release | Delete | Has | List | Flush | Stats

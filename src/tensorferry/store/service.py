@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry.errors import Aborted, Corrupt, Missing, StoreFull, TensorferryError
+from tensorferry.errors import Aborted, Corrupt, Missing, StoreFull, TensorferryError, Unavailable
 from tensorferry.store import protocol
-from tensorferry.store.arena import Unsettled
+from tensorferry.store.arena import Record, Unsettled
 from tensorferry.store.contents import Contents, NeedsSpill
 from tensorferry.store.protocol import Reply
+from tensorferry.store.tier import Tier, Unhoused
 from tensorferry.transfer.channel import Channel
-from tensorferry.transfer.reactor import Reactor
+from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.wire import Refusal
 
 MAX_OUTSTANDING = 1 << 16  # Waits, reservations and loans of one client.
-_PAGE_BYTES = 8 << 20
+_PAGE_BYTES = 4 << 20
 _SETTLE_SECONDS = 5
 
 
@@ -35,18 +36,22 @@ class Owner:
 
     calls: dict[int, "_Call"] = field(default_factory=dict)
     reserved: dict[int, Reserved] = field(default_factory=dict)
-    loans: dict[int, list[int]] = field(default_factory=dict)
+    loans: dict[int, tuple[list[int], Unhoused]] = field(default_factory=dict)
+    ended: bool = False
 
 
 class _Call:
     """A request that may have to wait: for a key, for the disk, or for a fork to finish."""
 
+    timer: int | None = None
+    awaited: str | None = None
+    out_of_time = False
+    unsettled_since: float | None = None
+    spill_failure: StoreFull | None = None
+    unhoused: Unhoused | None = None
+
     def __init__(self, owner: Owner, channel: Channel, request: protocol.Request) -> None:
         self.owner, self.channel, self.request = owner, channel, request
-        self.timer: int | None = None
-        self.awaited: str | None = None
-        self.out_of_time = False
-        self.unsettled_since: float | None = None
 
 
 class Service:
@@ -64,6 +69,7 @@ class Service:
             protocol.Reserve: self._reserve,
             protocol.Commit: self._commit,
             protocol.Get: self._get,
+            protocol.Excerpt: self._excerpt,
             protocol.Delete: self._delete,
             protocol.Has: self._has,
             protocol.List: self._list,
@@ -72,6 +78,8 @@ class Service:
         }
 
     def on_request(self, owner: Owner, channel: Channel, request: protocol.Request) -> None:
+        if owner.ended:  # Its last requests were still on their way.
+            return
         if type(request) is protocol.Release:
             return self._release(owner, request.id)
         if request.id in owner.calls or request.id in owner.loans:
@@ -88,6 +96,7 @@ class Service:
             self._forget(call)
 
     def on_end(self, owner: Owner) -> None:
+        owner.ended = True
         for number in [*owner.calls, *owner.reserved, *owner.loans]:
             self._release(owner, number)
 
@@ -97,7 +106,8 @@ class Service:
         if reserved := owner.reserved.pop(number, None):
             reserved.gate.close()
             self._arena.shelf.discard(reserved.reservation)
-        self._arena.take_back(owner.loans.pop(number, ()))
+        if loan := owner.loans.pop(number, None):
+            self._arena.take_back(loan[0])
 
     def _resume(self, call: _Call, failure: Exception | None) -> None:
         """Try the call, or fail it, unless it has been cancelled meanwhile."""
@@ -110,7 +120,7 @@ class Service:
                 raise failure
             reply = self._handlers[type(request)](call, request)
         except NeedsSpill as need:
-            self._on_disk(call, need.run)
+            reply = self._spill(call, need)
         except Unsettled:
             call.unsettled_since = call.unsettled_since or time.monotonic()
             late = time.monotonic() > call.unsettled_since + _SETTLE_SECONDS
@@ -118,6 +128,11 @@ class Service:
             self._reactor.call_later(0.002, lambda: self._resume(call, error if late else None))
         except TensorferryError as error:
             reply = Reply(request.id, refusal=Refusal.of(error))
+        except Exception as error:  # noqa: BLE001 - The client is waiting, and so are others.
+            log.exception("A request hit an unexpected error.")
+            reply = Reply(
+                request.id, refusal=Refusal.of(Unavailable(f"The node failed: {error!r}."))
+            )
         if reply:
             self._answer(call, reply)
 
@@ -139,9 +154,25 @@ class Service:
             if not self._waiting[key]:
                 del self._waiting[key]
 
-    def _on_disk(self, call: _Call, job: Callable[[], None]) -> None:
-        assert self._contents.tier
-        self._contents.tier.submit(job, functools.partial(self._resume, call))
+    def _on_disk(self, call: _Call, job: Callable[[Tier], None]) -> None:
+        tier, call.unsettled_since = self._contents.tier, None
+        assert tier
+        tier.submit(functools.partial(job, tier), functools.partial(self._resume, call))
+
+    def _spill(self, call: _Call, need: NeedsSpill) -> Reply | None:
+        """A spill that fails gets one more try at the call: another's may have made the room."""
+
+        def spill(tier: Tier) -> None:
+            try:
+                tier.spill(need.short)
+            except StoreFull as error:
+                call.spill_failure = error
+
+        if call.spill_failure:
+            refusal = Refusal.of(StoreFull(f"{need} {call.spill_failure}"))
+            return Reply(call.request.id, refusal=refusal)
+        self._on_disk(call, spill)
+        return None
 
     def _allocate(self, keys: list[str], sizes: list[int]) -> Reserved:
         if len(keys) != len(sizes) or 0 in sizes:
@@ -180,24 +211,40 @@ class Service:
         return self._publish(reserved, request)
 
     def _get(self, call: _Call, request: protocol.Get) -> Reply | None:
-        keys, tier = request.keys, self._contents.tier
-        absent = next((key for key in reversed(keys) if not self._contents.look_up(key)), None)
+        keys, unhoused = request.keys, call.unhoused or {}
+        found = self._contents.look_up(keys, touch=True)
+        # Batches mostly fill in order, so waiting for the last saves waking for each.
+        absent = next((keys[i] for i in reversed(range(len(keys))) if not found[i]), None)
         if absent is not None and request.timeout != 0 and not call.out_of_time:
             self._wait(call, absent, request.timeout)
             return None
         if absent is not None and request.need_all:
             raise Missing(f"The store has no key {absent!r}.")
-        records = [self._contents.in_memory(key, touch=True) for key in keys]
-        pairs = zip(keys, records, strict=True)
-        if tier and any(not record and self._contents.on_disk(key) for key, record in pairs):
-            self._on_disk(call, lambda: tier.reload(keys))
-            return None
-        found = [record for record in records if record]
-        call.owner.loans[request.id] = offsets = [record.offset for record in found]
+        numbers: list[int] = []
+        for key, each in zip(keys, found, strict=True):
+            if each is None:
+                numbers += 0, 0, 0
+            elif isinstance(each, Record):
+                numbers += each[:3]
+            elif key in unhoused and unhoused[key][0] == each.version:
+                numbers += -1, each.nbytes, each.version
+            else:
+                call.unhoused = unhoused
+                self._on_disk(call, lambda tier: tier.reload(keys, unhoused))
+                return None
+        offsets = [each.offset for each in found if isinstance(each, Record)]
+        call.owner.loans[request.id] = offsets, unhoused
         self._arena.lend(offsets)
-        self.counters["reads"] += len(found)
-        self.counters["read_bytes"] += sum(record.nbytes for record in found)
-        return Reply(request.id, [n for record in records for n in (record or (0, 0, 0))[:3]])
+        self.counters["reads"] += len(found) - found.count(None)
+        self.counters["read_bytes"] += sum(numbers[1::3])
+        return Reply(request.id, numbers)
+
+    def _excerpt(self, call: _Call, request: protocol.Excerpt) -> Reply:
+        _, unhoused = call.owner.loans.get(request.get, ([], {}))
+        if request.key not in unhoused:
+            raise Aborted(f"The node no longer holds {request.key!r} for this read.")
+        data = memoryview(unhoused[request.key][1])[request.start : request.start + _PAGE_BYTES]
+        return Reply(request.id, data=bytes(data))
 
     def _wait(self, call: _Call, key: str, timeout: float | None) -> None:
         def give_up() -> None:
@@ -212,16 +259,14 @@ class Service:
             call.timer = self._reactor.call_later(timeout, give_up)
 
     def _delete(self, call: _Call, request: protocol.Delete) -> Reply:
-        present = [
-            key
-            for key in dict.fromkeys(request.keys)
-            if (found := self._contents.look_up(key)) and request.version in (None, found.version)
-        ]
+        keys = list(dict.fromkeys(request.keys))
+        found = zip(keys, self._contents.look_up(keys), strict=True)
+        present = [key for key, each in found if each and request.version in (None, each.version)]
         self._contents.remove(present)
         return Reply(request.id, [len(present)])
 
     def _has(self, call: _Call, request: protocol.Has) -> Reply:
-        return Reply(request.id, [int(bool(self._contents.look_up(request.key)))])
+        return Reply(request.id, [int(any(self._contents.look_up([request.key])))])
 
     def _list(self, call: _Call, request: protocol.List) -> Reply:
         keys: list[str] = []
@@ -230,7 +275,7 @@ class Service:
         for key in self._contents.keys(request.prefix, request.after):
             if room < 0:
                 return Reply(request.id, [*sizes, 1], keys)
-            if found := self._contents.look_up(key):
+            if found := self._contents.look_up([key])[0]:
                 keys.append(key)
                 sizes.append(found.nbytes)
                 room -= 16 + len(key.encode())

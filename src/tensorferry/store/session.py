@@ -6,7 +6,7 @@ import os
 import threading
 from typing import NamedTuple
 
-from tensorferry.errors import PeerLost, Unavailable
+from tensorferry.errors import Aborted, PeerLost, Unavailable
 from tensorferry.store import protocol
 from tensorferry.store.attachment import Attachment
 from tensorferry.store.line import AsyncLine, Line, Streams
@@ -45,6 +45,8 @@ class Session:
         return self.pid == os.getpid() and (attachment is None or attachment.lookup.usable())
 
     def borrow(self) -> Line:
+        if self.pid != os.getpid():
+            raise Aborted("This call was begun by the parent process.")
         while True:
             try:
                 line = self._idle.pop()

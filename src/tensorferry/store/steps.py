@@ -1,11 +1,9 @@
 """A call is written once, as a generator of steps. These drivers run it blocking or on a loop."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from tensorferry.errors import TensorferryError
 from tensorferry.store.line import AsyncLine, Line, Streams
 from tensorferry.store.protocol import Get, Release, Reply, Request
 from tensorferry.store.session import Session
@@ -49,6 +47,7 @@ def run(session: Session, steps: Steps[_T]) -> _T:
     line: Line | None = None
     resume: Callable[[Any], Any] = steps.send
     outcome: Any = None
+    unreachable = False
     try:
         while True:
             step = resume(outcome)
@@ -57,13 +56,14 @@ def run(session: Session, steps: Steps[_T]) -> _T:
                 if type(step) is Copy:
                     outcome = step.work()
                     continue
-                if type(step) is Release:
-                    with contextlib.suppress(TensorferryError):  # What it held is gone too.
-                        line = line or session.borrow()
-                        line.tell(step)
+                if type(step) is Release and unreachable:
                     continue
-                line = line or session.borrow()
-                if type(step) is Stream:
+                if not line:
+                    unreachable = True
+                    line, unreachable = session.borrow(), False
+                if type(step) is Release:
+                    line.tell(step)
+                elif type(step) is Stream:
                     assert line.streams
                     outcome = step.work(line.streams)
                 else:
@@ -83,6 +83,7 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
     line: AsyncLine | None = None
     resume: Callable[[Any], Any] = steps.send
     outcome: Any = None
+    unreachable = False
     try:
         while True:
             step = resume(outcome)
@@ -92,17 +93,18 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
                     small = step.nbytes < _OFF_LOOP_BYTES
                     outcome = step.work() if small else await _on_thread(step.work)
                     continue
-                if type(step) is Release:
-                    with contextlib.suppress(TensorferryError):
-                        line = line or await session.async_line()
-                        line.tell(step)
+                if type(step) is Release and unreachable:
                     continue
-                line = line or await session.async_line()
-                if type(step) is Stream:
+                if not line:
+                    unreachable = True
+                    line, unreachable = await session.async_line(), False
+                if type(step) is Release:
+                    line.tell(step)
+                elif type(step) is Stream:
                     outcome = await _on_thread(step.work, line.streams)
                 else:
                     outcome = _accepted(await line.ask(step, _patience(session, step)))
-            except GeneratorExit:  # The loop has gone, and the line with it.
+            except GeneratorExit:  # The loop has gone, so no more steps can run.
                 raise
             except BaseException as error:  # noqa: BLE001 - The call cleans up, and raises it.
                 resume, outcome = steps.throw, error

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tensorferry import _native
+from tensorferry.capacity import require_memory
 from tensorferry.errors import StoreFull, TensorferryError, Unavailable
-from tensorferry.store.arena import Arena, Unsettled, footprint, has_expired
+from tensorferry.store.arena import Arena, Unsettled, footprint
 from tensorferry.store.disk import Disk, Value
 from tensorferry.transfer.reactor import Reactor, log
 
@@ -22,6 +23,7 @@ class Stored(NamedTuple):
     cache: bool
 
 
+Unhoused = dict[str, tuple[int, bytearray]]  # Values outside the arena, with their versions.
 _Then = Callable[[Exception | None], None]
 
 
@@ -85,6 +87,7 @@ class Tier:
             raise refusal
 
     def close(self) -> None:
+        self.disk.limit = None  # Better to pass it than to lose what was accepted.
         try:
             self.flush()
         finally:
@@ -117,15 +120,26 @@ class Tier:
             self.was_removed(evicted)
             self.evictions += len(evicted)
 
-    def reload(self, keys: list[str]) -> None:
-        """Bring these keys into memory, and keep them there until `then` has run."""
+    def reload(self, keys: list[str], unhoused: Unhoused) -> None:
+        """Bring these keys into the arena, and keep them there until `then` has run.
+
+        Those that find no room go into `unhoused`, so that a full store can still be drained.
+        """
         with self._lock:
             self._hold(keys)
+        has_room = True
         for key in keys:
             with self._lock:
                 stored = None if self._hold([key]) else self.stored.get(key)
-            if stored and not has_expired(stored.expires):
-                self._read(key, stored)
+            if not stored or (key in unhoused and unhoused[key][0] == stored.version):
+                continue
+            if has_room and (reservation := self._reserve(key, stored.nbytes)):
+                self._read(key, stored, reservation)
+            elif self.stored.get(key) is stored:
+                has_room = False
+                require_memory(stored.nbytes, f"to read {key!r} from disk")
+                self.disk.read(key, memoryview(data := bytearray(stored.nbytes)))
+                unhoused[key] = stored.version, data
 
     def _hold(self, keys: list[str]) -> bool:
         offsets = [record.offset for record in map(self._arena.find, keys) if record]
@@ -133,8 +147,7 @@ class Tier:
         self._reloaded += offsets
         return bool(offsets)
 
-    def _read(self, key: str, stored: Stored) -> None:
-        reservation = self._reserve(key, stored.nbytes)
+    def _read(self, key: str, stored: Stored, reservation: _native.Reservation) -> None:
         try:
             if self.stored.get(key) is stored:  # Making room may have evicted it.
                 self.disk.read(key, self._arena.view(reservation.offsets[0], stored.nbytes))
@@ -146,17 +159,18 @@ class Tier:
             with self._lock:
                 self._arena.shelf.discard(reservation)
 
-    def _reserve(self, key: str, nbytes: int) -> _native.Reservation:
+    def _reserve(self, key: str, nbytes: int) -> _native.Reservation | None:
         arena, needed = self._arena, footprint([key], [nbytes])
-        while True:
+        while nbytes < arena.capacity:
             with self._lock:
                 if reservation := arena.reserve([key], [nbytes]) or arena.compact([key], [nbytes]):
                     return reservation
                 short = needed - arena.shelf.free
             try:
                 self.spill(short)
-            except StoreFull as error:
-                raise StoreFull(f"There is no room to load {key!r} from disk. {error}") from None
+            except StoreFull:
+                break
+        return None
 
     def _save(self, keys: list[str]) -> StoreFull | None:
         """Write those that are unsaved. Returns why a plain value did not fit, if one did not."""

@@ -18,6 +18,8 @@ Source = _native.Pin | Array
 
 def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
     """Nothing done to the result can change the store."""
+    if framework is not None:
+        converter(framework)  # A wrong name is an error even for a value with no tensors.
     private: Array | None = None
 
     def make_tensor(frame: codec.Frame) -> Any:

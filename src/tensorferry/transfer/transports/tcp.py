@@ -30,7 +30,9 @@ class Tcp:
         return _Streamer(wire.sibling(), regions)
 
     def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
-        return _Stream(wire.sibling())
+        lane = wire.sibling()
+        lane.watch_liveness()  # Its reader may be watching nothing else.
+        return _Stream(lane)
 
 
 def tune_for_payload(wire: Wire) -> None:
