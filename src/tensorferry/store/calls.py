@@ -1,5 +1,7 @@
 """The store's calls, each written once as steps. `Store` and `store.aio` both run these."""
 
+from __future__ import annotations  # Or each nested function would build its types on every call.
+
 import itertools
 import time
 from collections.abc import Callable, Sequence

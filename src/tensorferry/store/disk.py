@@ -20,6 +20,7 @@ from tensorferry.errors import Corrupt, StoreFull, Unavailable
 FORMAT = 1
 _INLINE_BYTES = 32 << 10  # Smaller values lie in the catalogue.
 _SPARE_BYTES = 1 << 20  # Left free, so that the catalogue can always record a deletion.
+_TIGHT_BYTES = 64 << 20
 _LOCK_SECONDS = 2  # The last node may be just finishing.
 _FILE_NAME = re.compile("[0-9a-f]{32}")
 _SCHEMA = f"""
@@ -94,7 +95,10 @@ class Disk:
             raise Corrupt(f"The value of {key!r} in {self.folder} is damaged. Set or delete it.")
 
     def delete(self, keys: list[str]) -> None:
-        self._replace([key.encode() for key in keys], [])
+        # Deleting takes room in the log, so on a nearly full disk it goes in small steps.
+        step = 16 if self._room()[1] < _TIGHT_BYTES else 1024
+        for start in range(0, len(keys), step):
+            self._replace([key.encode() for key in keys[start : start + step]], [])
 
     def evict_for(self, values: list[Value]) -> list[str]:
         """Delete the oldest cache values until these would fit. Returns their keys."""
@@ -159,6 +163,9 @@ class Disk:
             raise Corrupt(
                 f"{self.folder} has values, but its catalogue.sqlite is missing or empty."
             )
+        if not version:
+            self._db.execute("PRAGMA auto_vacuum = FULL")  # Deleted rows give their space back.
+        self._db.execute("PRAGMA secure_delete = OFF")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         if not version:
@@ -197,6 +204,9 @@ class Disk:
             self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
         self.used += sum(row[1] for row in rows) - sum(n for n, _ in old)  # type: ignore[misc]
         self._unlink([file for _, file in old if file])
+        with contextlib.suppress(OSError, sqlite3.Error):  # The change is durable either way.
+            if shutil.disk_usage(self.folder).free < _TIGHT_BYTES:
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _write_file(self, name: str, data: memoryview) -> None:
         with self._errors(), open(self._values / name, "xb") as file:
