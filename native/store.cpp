@@ -142,6 +142,14 @@ void bind_shelf(nb::module_& module) {
       .def("extend", &Shelf::extend)
       .def("rehash", &Shelf::rehash)
       .def("reserve", &Shelf::reserve)
+      .def("fill",
+           [](const Shelf& shelf, const Reservation& reservation, const std::vector<nb::bytes>& values) {
+             for (size_t i = 0; i < values.size(); ++i) {
+               const Entry& entry = reservation.entries.at(i);
+               std::memcpy(shelf.index().at(entry.offset), values[i].data(),
+                           std::min<size_t>(entry.nbytes, values[i].size()));
+             }
+           })
       .def("discard", &Shelf::discard)
       .def("publish", &Shelf::publish)
       .def("remove", &Shelf::remove)

@@ -27,14 +27,17 @@ def releasing(number: int, steps: Steps[_T], *, on_success: bool) -> Steps[_T]:
     """Run the steps, and then let go of what the request holds if they fail, or in any case."""
     try:
         result = yield from steps
-    except GeneratorExit:
-        raise
-    except BaseException:
-        yield protocol.Release(number)
+    except BaseException as error:
+        yield from _release_after(error, number)
         raise
     if on_success:
         yield protocol.Release(number)
     return result
+
+
+def _release_after(error: BaseException, number: int) -> Steps[None]:
+    if not isinstance(error, GeneratorExit):
+        yield protocol.Release(number)
 
 
 def mset(
@@ -49,22 +52,21 @@ def mset(
     keys, ttl, values = check_keys(keys), seconds("ttl", ttl), list(values)
     if len(values) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but {len(values)} values.")
-    yield from write(session, keys, list(map(encode, values)), ttl, bool(cache))
+    return write(session, keys, list(map(encode, values)), ttl, bool(cache))
 
 
 def set(
     session: Session, key: str, value: Any, *, ttl: float | None = None, cache: bool = False
 ) -> Steps[None]:
     """Store a value, in place of any earlier one. With `cache`, it may be evicted to make room."""
-    return mset(session, [key], [value], ttl=ttl, cache=cache)
+    return write(session, check_keys([key]), [encode(value)], seconds("ttl", ttl), bool(cache))
 
 
 def write(
     session: Session, keys: list[str], encoded: list[Encoded], ttl: float | None, cache: bool
 ) -> Steps[None]:
     number, sizes = next_id(), [value.nbytes for value in encoded]
-
-    def steps() -> Steps[None]:
+    try:
         if sum(sizes) <= protocol.INLINE_BYTES:
             yield protocol.Put(number, keys, [_native.join(e.parts) for e in encoded], ttl, cache)
             return
@@ -75,8 +77,9 @@ def write(
         else:
             yield Stream(lambda streams: streams.upload(number, source))
         yield protocol.Commit(number, ttl, cache)
-
-    return releasing(number, steps(), on_success=False)
+    except BaseException as error:
+        yield from _release_after(error, number)
+        raise
 
 
 def mget(

@@ -3,7 +3,7 @@
 import time
 
 from tensorferry import _native
-from tensorferry.errors import StoreFull
+from tensorferry.errors import Corrupt, StoreFull
 from tensorferry.store.arena import Arena, Record, footprint
 from tensorferry.store.disk import Disk
 from tensorferry.store.tier import Stored, Tier
@@ -49,6 +49,8 @@ class Contents:
     def reserve(self, keys: list[str], sizes: list[int]) -> _native.Reservation:
         """Raises StoreFull, or else NeedsSpill or Unsettled if a later try may succeed."""
         arena = self.arena
+        if len(keys) != len(sizes) or 0 in sizes:
+            raise Corrupt("Each key needs one value.")
         if sum(sizes) < arena.capacity and (reservation := arena.reserve(keys, sizes)):
             return reservation
         needed = footprint(keys, sizes)

@@ -20,6 +20,7 @@ PIN_TABLE_BYTES = 256 << 20  # Address space only. It holds 16 million pins.
 PINS_USED, PINS_READY, PINS_FORKS, PINS_READS, PINS_READ_BYTES = range(5)
 PINS_START = 8
 
+_TEXT = (str, bytes)
 _Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 _Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
@@ -27,20 +28,19 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 
 
 def check_keys(keys: Sequence[str]) -> list[str]:
-    if isinstance(keys, str | bytes):
+    """The keys as plain str, which numpy's strings and enums are not."""
+    if isinstance(keys, _TEXT):
         raise TypeError(f"keys must be a sequence of keys, not the single {keys[:40]!r}.")
-    keys = list(keys)
+    try:
+        keys = list(map(str.__str__, keys))
+    except TypeError:
+        raise TypeError("keys must be a sequence, and each key must be a str.") from None
     if len(keys) > MAX_BATCH:
         raise ValueError(f"A batch has at most {MAX_BATCH:,} keys, not {len(keys):,}.")
-    try:
-        keys = list(map(str.__str__, keys))  # Plain str, for numpy's and for enums.
-        sizes = list(map(len, map(str.encode, keys)))
-    except TypeError:
-        wrong = next(key for key in keys if not isinstance(key, str))
-        raise TypeError(f"A key must be a str, not {type(wrong).__name__}.") from None
-    if max(sizes, default=0) > MAX_KEY_BYTES:
-        raise ValueError(f"A key has at most {MAX_KEY_BYTES:,} bytes, not {max(sizes):,}.")
-    if sum(sizes) > MAX_BATCH_KEY_BYTES:
+    total = len("".join(keys).encode())
+    if total > MAX_KEY_BYTES and (longest := max(map(len, map(str.encode, keys)))) > MAX_KEY_BYTES:
+        raise ValueError(f"A key has at most {MAX_KEY_BYTES:,} bytes, not {longest:,}.")
+    if total > MAX_BATCH_KEY_BYTES:
         raise ValueError(f"A batch's keys have at most {MAX_BATCH_KEY_BYTES >> 20} MiB in all.")
     return keys
 

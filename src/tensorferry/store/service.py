@@ -138,8 +138,8 @@ class Service:
 
     def _answer(self, call: _Call, reply: Reply) -> None:
         if call.owner.calls.get(reply.id) is call:
-            self._forget(call)
             call.channel.send(reply)
+            self._forget(call)
 
     def _forget(self, call: _Call) -> None:
         del call.owner.calls[call.request.id]
@@ -174,41 +174,44 @@ class Service:
         self._on_disk(call, spill)
         return None
 
-    def _allocate(self, keys: list[str], sizes: list[int]) -> Reserved:
-        if len(keys) != len(sizes) or 0 in sizes:
-            raise Corrupt("Each key needs one value.")
-        return Reserved(self._contents.reserve(keys, sizes), keys, sizes, _native.Gate())
-
-    def _publish(self, reserved: Reserved, request: protocol.Put | protocol.Commit) -> Reply:
-        self._contents.publish(reserved.reservation, reserved.keys, request.ttl, request.cache)
-        self.counters["writes"] += len(reserved.keys)
-        self.counters["written_bytes"] += sum(reserved.sizes)
-        for key in self._waiting.keys() & reserved.keys if self._waiting else ():
-            for call in list(self._waiting.get(key, ())):
-                self._stop_waiting(call)
-                self._resume(call, None)
-        return Reply(request.id)
-
-    def _put(self, call: _Call, request: protocol.Put) -> Reply:
-        reserved = self._allocate(request.keys, list(map(len, request.values)))
-        for offset, value in zip(reserved.reservation.offsets, request.values, strict=True):
-            self._arena.view(offset, len(value))[:] = value
-        return self._publish(reserved, request)
+    def _put(self, call: _Call, request: protocol.Put) -> None:
+        sizes = list(map(len, request.values))
+        reservation = self._contents.reserve(request.keys, sizes)
+        self._arena.shelf.fill(reservation, request.values)
+        self._publish(call, request, reservation, request.keys, sizes)
 
     def _reserve(self, call: _Call, request: protocol.Reserve) -> Reply:
         if request.id in call.owner.reserved:
             raise Corrupt("The client used a request's id twice.")
-        reserved = call.owner.reserved[request.id] = self._allocate(request.keys, request.sizes)
-        return Reply(request.id, reserved.reservation.offsets)
+        reservation = self._contents.reserve(request.keys, request.sizes)
+        call.owner.reserved[request.id] = Reserved(
+            reservation, request.keys, request.sizes, _native.Gate()
+        )
+        return Reply(request.id, reservation.offsets)
 
-    def _commit(self, call: _Call, request: protocol.Commit) -> Reply:
+    def _commit(self, call: _Call, request: protocol.Commit) -> None:
         reserved = call.owner.reserved.pop(request.id, None)
         if reserved is None:
-            raise Aborted(
-                "The space was reserved in another process, or before the node restarted."
-            )
+            raise Aborted("The space was reserved before the node restarted.")
         reserved.gate.close()
-        return self._publish(reserved, request)
+        self._publish(call, request, reserved.reservation, reserved.keys, reserved.sizes)
+
+    def _publish(
+        self,
+        call: _Call,
+        request: protocol.Put | protocol.Commit,
+        reservation: _native.Reservation,
+        keys: list[str],
+        sizes: list[int],
+    ) -> None:
+        self._contents.publish(reservation, keys, request.ttl, request.cache)
+        self._answer(call, Reply(request.id))  # Now, so that the client need not wait for the rest.
+        self.counters["writes"] += len(keys)
+        self.counters["written_bytes"] += sum(sizes)
+        for key in self._waiting.keys() & keys if self._waiting else ():
+            for waiter in list(self._waiting.get(key, ())):
+                self._stop_waiting(waiter)
+                self._resume(waiter, None)
 
     def _get(self, call: _Call, request: protocol.Get) -> Reply | None:
         keys, unhoused = request.keys, call.unhoused or {}

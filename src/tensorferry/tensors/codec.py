@@ -19,6 +19,7 @@ MAX_CONTAINERS = 1 << 20
 LIST, TUPLE, DICT, ORDERED_DICT, TENSOR, BYTES, TEXT, BIG_INT, COMPLEX, SCALAR = range(10)
 _MAGIC = b"TFVALUE\1"  # The last byte is the version.
 _PREFIX = struct.Struct("<8sQ")
+_TENSOR_NODE = bytes([0x95, TENSOR])  # How msgpack starts one.
 _INLINE_BYTES = 4096
 _PADDING = [bytes(n) for n in range(ALIGNMENT)]
 _SEQUENCES = {list: LIST, tuple: TUPLE}
@@ -172,28 +173,40 @@ class Frame(msgspec.Struct, gc=False):
 def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
     """The value in a buffer. Tensors are whatever `make_tensor` returns."""
     view = memoryview(memory)
+    if lone := _lone_tensor(view[:ALIGNMENT].tobytes()):
+        return make_tensor(lone)
+    return _map_frames(_parse(view), make_tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lone_tensor(start: bytes) -> Frame | None:
+    """The usual value is one tensor, whose whole header is in its first 64 bytes and repeats."""
+    if start[_PREFIX.size : _PREFIX.size + 2] != _TENSOR_NODE:
+        return None
+    fits = _PREFIX.size + _PREFIX.unpack_from(start)[1] <= len(start)
+    return _parse(memoryview(start)) if fits else None
+
+
+def _parse(view: memoryview) -> Any:
+    """The value, with a Frame for each tensor."""
     try:
         magic, length = _PREFIX.unpack_from(view)
         if magic != _MAGIC:
             raise ValueError("it is not in format 1")
         end = _PREFIX.size + length
-        tree = _unpack(view[_PREFIX.size : end])
-        data = end + -end % ALIGNMENT
-        is_tensor = type(tree) is list and tree[0] == TENSOR
-        value = _frame(tree, data) if is_tensor else _build(tree, view, data, 0)
+        return _build(_unpack(view[_PREFIX.size : end]), view, end + -end % ALIGNMENT, 0)
     except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
         raise _malformed(error) from None
-    return make_tensor(value) if is_tensor else map_frames(value, make_tensor)
 
 
-def map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
+def _map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
     kind = type(value)
     if kind is Frame:
         return change(value)
     if kind in _SEQUENCES:
-        return kind([map_frames(item, change) for item in value])
+        return kind([_map_frames(item, change) for item in value])
     if kind in _MAPPINGS:
-        return kind((key, map_frames(item, change)) for key, item in value.items())
+        return kind((key, _map_frames(item, change)) for key, item in value.items())
     return value
 
 

@@ -149,6 +149,11 @@ def _lacks(framework: str, dtype: str) -> TypeError:
     return TypeError(f"{framework} has no {dtype}. Use framework='numpy' for it.")
 
 
+def _to_numpy(_: Any, array: Array, dtype: str) -> Array:
+    wanted = numpy_dtype(dtype)
+    return array if array.dtype is wanted else array.view(wanted)
+
+
 def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
     if not hasattr(torch, dtype):
         raise _lacks("torch", dtype)
@@ -188,7 +193,7 @@ def _to_paddle(paddle: Any, array: Array, dtype: str) -> Any:
 
 
 _CONVERTERS: dict[str, Callable[[Any, Array, str], Any]] = {
-    "numpy": lambda _, array, dtype: array.view(numpy_dtype(dtype)),
+    "numpy": _to_numpy,
     "torch": _to_torch,
     "jax": _to_jax,
     "paddle": _to_paddle,
