@@ -25,7 +25,6 @@ test-install: $(VENV)/.test
 
 bench: bench-kv bench-store bench-files
 
-# Needs Debian's redis-server, and libibverbs1, libnuma1 and libcurl4 for Mooncake.
 bench-store: $(VENV)/.test .venv-store/.ready
 	LOOPBACK_TIMEOUT=1800 tools/loopback-only $(BIN)/python -m benchmarks.store --peers .venv-store $(ARGS)
 

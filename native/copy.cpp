@@ -24,25 +24,42 @@ void copy_plain(char* to, const char* from, size_t nbytes, const char*) {
 }
 
 #ifdef __x86_64__
-// Streaming stores write whole cache lines without reading them first.
-__attribute__((target("avx2"))) void copy_streaming(char* to, const char* from, size_t nbytes,
-                                                    const char* next) {
-  constexpr size_t kLine = 64, kAhead = 2048;
-  size_t done = -reinterpret_cast<uintptr_t>(to) % kLine;
-  // Where partial lines at the edges are a large share, mixing the two kinds of store is slower.
-  if (nbytes < ((done | nbytes % kLine) ? 16 : 1) * kLine) return copy_plain(to, from, nbytes, next);
-  if (done) std::memcpy(to, from, done);
-  const size_t ahead = std::min(kAhead, nbytes);
-  for (; done + kLine <= nbytes; done += kLine) {
-    // The hardware's prefetcher stops at each page, and cannot know where the next piece is.
+constexpr size_t kLine = 64;
+
+// Streaming stores write a whole cache line without reading it first.
+__attribute__((target("avx2"))) inline void stream_line(char* to, const char* from) {
+  auto in = reinterpret_cast<const __m256i*>(from);
+  auto out = reinterpret_cast<__m256i*>(to);
+  __m256i low = _mm256_loadu_si256(in), high = _mm256_loadu_si256(in + 1);
+  _mm256_stream_si256(out, low);
+  _mm256_stream_si256(out + 1, high);
+}
+
+// Copies `kLanes` neighbouring stretches of `length` bytes side by side. The hardware's prefetcher
+// stops at each page, and cannot know where the next piece is.
+template <size_t kLanes>
+__attribute__((target("avx2"))) void stream_lanes(char* to, const char* from, size_t length,
+                                                  const char* next) {
+  const size_t ahead = std::min(2048 / kLanes, length);
+  for (size_t done = 0; done < length; done += kLine) {
     size_t wanted = done + ahead;
-    _mm_prefetch(wanted < nbytes ? from + wanted : next + (wanted - nbytes), _MM_HINT_T1);
-    auto in = reinterpret_cast<const __m256i*>(from + done);
-    auto out = reinterpret_cast<__m256i*>(to + done);
-    __m256i low = _mm256_loadu_si256(in), high = _mm256_loadu_si256(in + 1);
-    _mm256_stream_si256(out, low);
-    _mm256_stream_si256(out + 1, high);
+    const char* soon = wanted < length ? from + wanted : next + (wanted - length);
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      _mm_prefetch(soon + lane * length, _MM_HINT_T1);
+      stream_line(to + lane * length + done, from + lane * length + done);
+    }
   }
+}
+
+void copy_streaming(char* to, const char* from, size_t nbytes, const char* next) {
+  size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
+  // Where partial lines at the edges are a large share, mixing the two kinds of store is slower.
+  if (nbytes < ((head | nbytes % kLine) ? 16 : 1) * kLine) return copy_plain(to, from, nbytes, next);
+  if (head) std::memcpy(to, from, head);
+  // Two lanes keep more reads in flight, which pays once each spans several pages.
+  size_t lanes = nbytes < (16 << 10) ? 1 : 2, length = (nbytes - head) / (lanes * kLine) * kLine;
+  (lanes == 1 ? stream_lanes<1> : stream_lanes<2>)(to + head, from + head, length, next);
+  size_t done = head + lanes * length;
   if (done < nbytes) std::memcpy(to + done, from + done, nbytes - done);
 }
 #endif

@@ -58,6 +58,10 @@ void bind_reader(nb::module_& module) {
   nb::class_<Pin>(module, "Pin", nb::type_slots(pin_slots))
       .def_prop_ro("offset", [](const Pin& pin) { return pin.found.entry.offset; })
       .def_prop_ro("nbytes", [](const Pin& pin) { return pin.found.entry.nbytes; })
+      .def_prop_ro("start",
+                   [](const Pin& pin) {
+                     return nb::bytes(pin.data, std::min<int64_t>(64, pin.found.entry.nbytes));
+                   })
       .def_prop_ro("version", [](const Pin& pin) { return pin.found.entry.version; })
       .def_prop_ro("home", [](const Pin& pin) { return pin.home; });
 

@@ -71,6 +71,7 @@ class Pin:
 
     offset: int
     nbytes: int
+    start: bytes  # The first 64.
     version: int
     home: Any
     def __buffer__(self, flags: int, /) -> memoryview: ...

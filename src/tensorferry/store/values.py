@@ -1,12 +1,13 @@
 """From a stored value's bytes to what the caller gets: views, private mappings, copies or `out`."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _native
 from tensorferry.tensors import codec
-from tensorferry.tensors.dtypes import Array
+from tensorferry.tensors.dtypes import DTYPES, Array, DType, numpy_dtype
 from tensorferry.tensors.frameworks import aligned_empty, converter, framework_of, writable_bits
 
 # Up to this size, copying a value is quicker than faulting in a private mapping of it.
@@ -18,6 +19,13 @@ Source = _native.Pin | Array
 
 def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
     """Nothing done to the result can change the store."""
+    if (
+        type(source) is _native.Pin
+        and framework is None
+        and not copy
+        and (form := _array_form(source.start))
+    ):
+        return np.ndarray(form[0], form[1], source, form[2])  # type: ignore[arg-type]
     if framework is not None:
         converter(framework)  # A wrong name is an error even for a value with no tensors.
     private: Array | None = None
@@ -36,6 +44,15 @@ def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
         return converter(target)(array, frame.dtype)
 
     return codec.decode(source, make_tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_form(start: bytes) -> tuple[list[int], DType, int] | None:
+    """Shape, dtype and offset, if a value that starts like this is just a numpy array."""
+    frame = codec.lone_tensor(start)
+    if frame is None or frame.framework != "numpy" or frame.dtype not in DTYPES:
+        return None
+    return frame.shape, numpy_dtype(frame.dtype), frame.offset
 
 
 def _privately(source: Source, copy: bool | None) -> Array:

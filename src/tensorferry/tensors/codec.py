@@ -173,13 +173,13 @@ class Frame(msgspec.Struct, gc=False):
 def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
     """The value in a buffer. Tensors are whatever `make_tensor` returns."""
     view = memoryview(memory)
-    if lone := _lone_tensor(view[:ALIGNMENT].tobytes()):
+    if lone := lone_tensor(view[:ALIGNMENT].tobytes()):
         return make_tensor(lone)
     return _map_frames(_parse(view), make_tensor)
 
 
 @functools.lru_cache(maxsize=1024)
-def _lone_tensor(start: bytes) -> Frame | None:
+def lone_tensor(start: bytes) -> Frame | None:
     """The usual value is one tensor, whose whole header is in its first 64 bytes and repeats."""
     if start[_PREFIX.size : _PREFIX.size + 2] != _TENSOR_NODE:
         return None

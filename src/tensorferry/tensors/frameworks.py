@@ -36,7 +36,7 @@ def to_bits(tensor: Any) -> Bits:
             tensor = tensor.astype(tensor.dtype.newbyteorder("="))
     elif isinstance(tensor, np.generic):
         tensor = np.asarray(tensor)
-    elif hasattr(tensor, "resolve_conj"):
+    elif _is_unresolved(tensor):
         tensor = tensor.resolve_conj().resolve_neg()
     return _view(tensor)
 
@@ -74,6 +74,11 @@ def _framework_of_type(kind: type) -> str | None:
     return next((name for name in _CONVERTERS if name in packages), None)
 
 
+def _is_unresolved(tensor: Any) -> bool:
+    """Whether torch has yet to apply a conjugation or a negation to it."""
+    return hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj())
+
+
 def _view(tensor: Any) -> Bits:
     if isinstance(tensor, np.ndarray):
         dtype = dtype_name(tensor.dtype)
@@ -82,13 +87,15 @@ def _view(tensor: Any) -> Bits:
         raise TypeError(
             f"Expected a numpy, torch, JAX or Paddle tensor, not {type(tensor).__name__}."
         )
-    if hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj()):
+    if _is_unresolved(tensor):
         raise ValueError(
             "This tensor's memory does not hold its values yet. "
             "Call .resolve_conj().resolve_neg() on it first."
         )
     try:
-        return Bits(*import_array(tensor.detach() if hasattr(tensor, "detach") else tensor))
+        return Bits(
+            *import_array(tensor.detach() if getattr(tensor, "requires_grad", 0) else tensor)
+        )
     except (BufferError, RuntimeError) as error:  # Sparse or quantised, for example.
         raise TypeError(f"This tensor is not plain strided memory: {error}") from error
 
