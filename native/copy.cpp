@@ -54,7 +54,8 @@ __attribute__((target("avx2"))) void stream_lanes(char* to, const char* from, si
 void copy_streaming(char* to, const char* from, size_t nbytes, const char* next) {
   size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
   // Where partial lines at the edges are a large share, mixing the two kinds of store is slower.
-  if (nbytes < ((head | nbytes % kLine) ? 16 : 1) * kLine) return copy_plain(to, from, nbytes, next);
+  if (nbytes < ((head | nbytes % kLine) ? 16 : 1) * kLine)
+    return copy_plain(to, from, nbytes, next);
   if (head) std::memcpy(to, from, head);
   // Two lanes keep more reads in flight, which pays once each spans several pages.
   size_t lanes = nbytes < (16 << 10) ? 1 : 2, length = (nbytes - head) / (lanes * kLine) * kLine;

@@ -76,9 +76,8 @@ nb::object make_capsule(nb::object array, uint8_t code) {
 void bind_dlpack(nb::module_& module) {
   module.def("describe_capsule", describe);
   module.def("make_capsule", make_capsule);
-  module.def("address_of", [](nb::handle array) {
-    return reinterpret_cast<uintptr_t>(Buffer(array).buf);
-  });
+  module.def("address_of",
+             [](nb::handle array) { return reinterpret_cast<uintptr_t>(Buffer(array).buf); });
 }
 
 }  // namespace tensorferry

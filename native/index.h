@@ -1,8 +1,9 @@
 // The store's index, in shared memory. The node alone writes it; readers take no lock.
 //
 // A reader notes `sequence`, looks its keys up, publishes its pins, fences, and accepts the result
-// only if `sequence` is still the same even number. The node makes it odd for each change, and looks
-// at the pins, after a fence, before it reuses or moves any bytes. So one of them sees the other.
+// only if `sequence` is still the same even number. The node makes it odd for each change, and
+// looks at the pins, after a fence, before it reuses or moves any bytes. So one of them sees the
+// other.
 #pragma once
 
 #include <pthread.h>

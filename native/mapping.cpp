@@ -26,8 +26,8 @@ struct Reservation {
 
 [[noreturn]] void fail() { throw std::system_error(errno, std::generic_category()); }
 
-nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int flags,
-                                    off_t offset, nb::object keep) {
+nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int flags, off_t offset,
+                                    nb::object keep) {
   size_t reserved = nbytes + kHugePage;
   void* start = mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) fail();

@@ -66,7 +66,8 @@ Walk walk_extents(nb::handle memory, const std::vector<int64_t>& offsets,
   Buffer buffer(memory);
   const std::vector<Span> region{{reinterpret_cast<int64_t>(buffer.buf), buffer.len}};
   Walk walk;
-  for (size_t i = 0; i < offsets.size(); ++i) walk.add({{offsets[i]}, {0}, {}, sizes[i]}, {0}, region);
+  for (size_t i = 0; i < offsets.size(); ++i)
+    walk.add({{offsets[i]}, {0}, {}, sizes[i]}, {0}, region);
   return walk;
 }
 
@@ -112,7 +113,8 @@ NB_MODULE(_native, module) {
       .def("spans", [](const Walk& walk) {
         std::vector<std::pair<int64_t, int64_t>> spans;
         Cursor cursor(walk, 0, walk.nbytes());
-        for (Span span; (span = cursor.take()).nbytes;) spans.emplace_back(span.address, span.nbytes);
+        for (Span span; (span = cursor.take()).nbytes;)
+          spans.emplace_back(span.address, span.nbytes);
         return spans;
       });
 
@@ -133,10 +135,11 @@ NB_MODULE(_native, module) {
         unlocked([&] { copy(source, destination, gate, portable); });
       },
       "source"_a, "destination"_a, "gate"_a, "portable"_a = false);
-  module.def("read_process", [](pid_t pid, const Walk& source, const Walk& destination, Gate& gate) {
-    require_same_size(source, destination);
-    unlocked([&] { read_process(pid, source, destination, gate); });
-  });
+  module.def("read_process",
+             [](pid_t pid, const Walk& source, const Walk& destination, Gate& gate) {
+               require_same_size(source, destination);
+               unlocked([&] { read_process(pid, source, destination, gate); });
+             });
   module.def("send", [](int socket, const Walk& source) {
     unlocked([&] { tensorferry::send(socket, source); });
   });

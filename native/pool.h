@@ -11,6 +11,7 @@ int copy_threads();
 
 // Calls `work(begin, end)` for chunks that cover [0, nbytes), on the calling thread and on helpers
 // that take its CPU affinity. `work` must not throw. Any number of threads may call this at once.
-void for_each_chunk(int64_t nbytes, int64_t chunk, const std::function<void(int64_t, int64_t)>& work);
+void for_each_chunk(int64_t nbytes, int64_t chunk,
+                    const std::function<void(int64_t, int64_t)>& work);
 
 }  // namespace tensorferry

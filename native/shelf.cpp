@@ -149,7 +149,8 @@ void Shelf::compact(const Pinned& pinned, int64_t nbytes) {
   for_each([&](Entry& entry) {
     if (!std::binary_search(pinned.begin(), pinned.end(), entry.offset)) movable.push_back(&entry);
   });
-  std::sort(movable.begin(), movable.end(), [](Entry* a, Entry* b) { return a->offset < b->offset; });
+  std::sort(movable.begin(), movable.end(),
+            [](Entry* a, Entry* b) { return a->offset < b->offset; });
   for (Entry* entry : movable) {
     if (allocator_.largest() >= nbytes) return;
     if (int64_t hole = allocator_.take_hole_before(entry->offset)) {

@@ -42,9 +42,8 @@ void pump(int socket, short readiness, const Walk& walk, Move move) {
 }  // namespace
 
 void send(int socket, const Walk& source) {
-  pump(socket, POLLOUT, source, [&](msghdr& message) {
-    return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-  });
+  pump(socket, POLLOUT, source,
+       [&](msghdr& message) { return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
 }
 
 void receive(int socket, const Walk& destination, Gate& gate) {

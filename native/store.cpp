@@ -33,7 +33,8 @@ struct Pin {
 
 int export_pin(PyObject* self, Py_buffer* view, int flags) {
   const Pin& pin = *nb::inst_ptr<Pin>(self);
-  return PyBuffer_FillInfo(view, self, const_cast<char*>(pin.data), pin.found.entry.nbytes, 1, flags);
+  return PyBuffer_FillInfo(view, self, const_cast<char*>(pin.data), pin.found.entry.nbytes, 1,
+                           flags);
 }
 
 PyType_Slot pin_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_pin)}, {0, nullptr}};
@@ -90,12 +91,13 @@ void bind_reader(nb::module_& module) {
              bool present = false;
              return reader.lookup.contains(key, present) ? std::optional(present) : std::nullopt;
            })
-      .def("pin", [](Reader& reader, nb::handle home, int64_t offset, int64_t nbytes, uint64_t version) {
-        if (offset < 0 || nbytes <= 0 || nbytes > reader.arena.nbytes - offset || !version)
-          throw nb::value_error("the value lies outside the arena");
-        Entry entry{version, offset, nbytes, 0, 0, 0, 0};
-        return reader.wrap(home, {entry, reader.lookup.pin(offset, nbytes)});
-      });
+      .def("pin",
+           [](Reader& reader, nb::handle home, int64_t offset, int64_t nbytes, uint64_t version) {
+             if (offset < 0 || nbytes <= 0 || nbytes > reader.arena.nbytes - offset || !version)
+               throw nb::value_error("the value lies outside the arena");
+             Entry entry{version, offset, nbytes, 0, 0, 0, 0};
+             return reader.wrap(home, {entry, reader.lookup.pin(offset, nbytes)});
+           });
 }
 
 nb::object describe(const Shelf& shelf, const Entry& entry) {
@@ -126,17 +128,16 @@ void bind_shelf(nb::module_& module) {
   module.attr("ENTRY_BYTES") = sizeof(Entry);
   module.attr("FIRST_SLOTS") = kFirstSlots;
 
-  nb::class_<Reservation>(module, "Reservation").def_prop_ro("offsets", [](const Reservation& self) {
-    nb::list offsets;
-    for (const Entry& entry : self.entries) offsets.append(entry.offset);
-    return offsets;
-  });
+  nb::class_<Reservation>(module, "Reservation")
+      .def_prop_ro("offsets", [](const Reservation& self) {
+        nb::list offsets;
+        for (const Entry& entry : self.entries) offsets.append(entry.offset);
+        return offsets;
+      });
 
   nb::class_<Shelf>(module, "Shelf")
-      .def("__init__",
-           [](Shelf* self, nb::handle index, nb::handle arena) {
-             new (self) Shelf({span_of(index), span_of(arena)});
-           })
+      .def("__init__", [](Shelf* self, nb::handle index,
+                          nb::handle arena) { new (self) Shelf({span_of(index), span_of(arena)}); })
       .def_ro("count", &Shelf::count)
       .def_ro("cache_count", &Shelf::cache_count)
       .def_ro("newly_retired", &Shelf::newly_retired)
@@ -147,7 +148,8 @@ void bind_shelf(nb::module_& module) {
       .def("rehash", &Shelf::rehash)
       .def("reserve", &Shelf::reserve)
       .def("fill",
-           [](const Shelf& shelf, const Reservation& reservation, const std::vector<nb::bytes>& values) {
+           [](const Shelf& shelf, const Reservation& reservation,
+              const std::vector<nb::bytes>& values) {
              for (size_t i = 0; i < values.size(); ++i) {
                const Entry& entry = reservation.entries.at(i);
                std::memcpy(shelf.index().at(entry.offset), values[i].data(),

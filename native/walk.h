@@ -16,7 +16,7 @@ struct Span {
 };
 
 using Loop = std::pair<int64_t, int64_t>;  // count, stride in bytes
-constexpr size_t kMaxLoops = 64;  // As many axes as a numpy array can have.
+constexpr size_t kMaxLoops = 64;           // As many axes as a numpy array can have.
 
 // A piece of `run` bytes at every base + row + index * stride. The last loop turns fastest.
 struct Pieces {

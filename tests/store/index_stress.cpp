@@ -22,7 +22,8 @@ constexpr int64_t kArena = 96 << 10, kTable = 4096, kMaxSlots = kFirstSlots << 4
 
 // With an unreadable page on each side, so that a stray access faults.
 Span shared(int64_t nbytes) {
-  auto all = static_cast<char*>(mmap(nullptr, nbytes + 8192, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto all = static_cast<char*>(
+      mmap(nullptr, nbytes + 8192, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   mprotect(all + 4096, nbytes, PROT_READ | PROT_WRITE);
   return {reinterpret_cast<int64_t>(all + 4096), nbytes};
 }
@@ -33,7 +34,8 @@ void require(bool condition, const char* problem) {
   _exit(1);
 }
 
-// Two keys are always written together, each filled with one word that names the pair and the write.
+// Two keys are always written together, each filled with one word that names the pair and the
+// write.
 struct Pair {
   explicit Pair(int number) : a("a" + std::to_string(number)), b("b-" + std::to_string(number)) {}
   Keys keys() const { return {a, b}; }
@@ -57,7 +59,8 @@ struct Pair {
     if (random() % 64 == 0) usleep(200);
     for (const Found& each : found) {
       auto words = reinterpret_cast<volatile int64_t*>(index.at(each.entry.offset));
-      for (int64_t i = 0; i < each.entry.nbytes / 8; ++i) require(words[i] == word, "a pinned value changed");
+      for (int64_t i = 0; i < each.entry.nbytes / 8; ++i)
+        require(words[i] == word, "a pinned value changed");
       lookup.unpin(each.slot);
     }
   }
@@ -104,7 +107,8 @@ int main(int, char** arguments) {
     int number = random() % kPairs;
     Pair pair(number);
     if (turn % 2000 == 0) end(turn / 2000 % kReaders), start(turn / 2000 % kReaders), ++kills;
-    if (turn % 9001 == 0 && index.header().slots < kMaxSlots) shelf.rehash(2 * index.header().slots);
+    if (turn % 9001 == 0 && index.header().slots < kMaxSlots)
+      shelf.rehash(2 * index.header().slots);
     if (random() % 8 == 0) {
       shelf.remove(pair.keys());
       continue;
@@ -120,7 +124,8 @@ int main(int, char** arguments) {
     }
     if (!reservation) continue;
     for (const Entry& entry : reservation->entries)
-      std::fill_n(reinterpret_cast<int64_t*>(index.at(entry.offset)), entry.nbytes / 8, turn * kPairs + number);
+      std::fill_n(reinterpret_cast<int64_t*>(index.at(entry.offset)), entry.nbytes / 8,
+                  turn * kPairs + number);
     shelf.publish(*reservation, 2 * turn, 0, false);
   }
 
