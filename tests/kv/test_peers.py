@@ -12,8 +12,9 @@ import time
 import pytest
 
 from tensorferry import KVEndpoint, LayoutMismatch, PagedCache, PeerLost, Unavailable, make_ticket
+from tests.hosts import ADDRESSES, NEW_HOST, Cable, needs_hosts
 from tests.kv.sides import LARGE, LAYOUT, Side, Spec, hand_over, join
-from tests.support import ROOT, can_run, eventually, run_python, stop
+from tests.support import ROOT, eventually, run_python, stop
 
 WHOLE = list(range(16)), 16 * LARGE.block_size
 
@@ -220,29 +221,17 @@ def test_one_core_is_enough(spawn, transport):
     assert hand_over(*join(*sides), "r").transport == transport
 
 
-@pytest.mark.skipif(
-    not can_run("unshare", "-n", "ip", "link", "add", "type", "veth"),
-    reason="needs root and iproute2, to make two hosts in network namespaces",
-)
+@needs_hosts
 def test_hosts_use_tcp_and_notice_dropped_packets_within_ten_seconds(spawn):
-    hosts = {
-        ip: spawn(
+    sides = prefill, decode = [
+        spawn(
             Side,
             Spec(endpoint={"listen": "0.0.0.0:0", "advertise": ip}),
-            python=["unshare", "-n", sys.executable],
+            python=[*NEW_HOST, sys.executable],
         )
-        for ip in ("192.0.2.1", "192.0.2.2")
-    }
-    prefill, decode = hosts.values()
-
-    def ip(host, command):
-        enter = ["nsenter", "-n", "-t", str(host.process.pid)]
-        subprocess.run([*enter, "ip", *command.split()], check=True, timeout=10)
-
-    ip(prefill, f"link add wire type veth peer name wire netns {decode.process.pid}")
-    for address, host in hosts.items():
-        ip(host, f"address add {address}/24 dev wire")
-        ip(host, "link set wire up")
+        for ip in ADDRESSES
+    ]
+    cable = Cable(prefill.process, decode.process)
     report = hand_over(*join(prefill, decode), "r")
     assert report.transport == "tcp"
     assert "another host" in report.skipped["shm"]
@@ -250,10 +239,9 @@ def test_hosts_use_tcp_and_notice_dropped_packets_within_ten_seconds(spawn):
     decode.call("expect", "cut")
     prefill.call("write", "cut", layer=0)
     prefill.call("wait", "cut")
-    for address, host in zip(reversed(hosts), hosts.values(), strict=True):
-        ip(host, f"neighbour replace {address} lladdr 02:00:00:00:00:01 dev wire")
+    cable.drop_all_packets()
     prefill.call("write", "cut", layer=1)
-    eventually(lambda: prefill.call("done", "cut") and decode.call("done", "cut"), 10)
-    for host in hosts.values():
+    eventually(lambda: all(side.call("done", "cut") for side in sides), 10)
+    for side in sides:
         with pytest.raises(PeerLost, match="timed out"):
-            host.call("wait", "cut")
+            side.call("wait", "cut")

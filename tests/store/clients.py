@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from tensorferry import Missing
+from tensorferry import Missing, Store
 
 MIB = 1 << 20
 
@@ -25,6 +25,9 @@ class Client:
 
     def __getattr__(self, name):
         return getattr(self.store, name)
+
+    def open(self, address, **options):
+        self.store = Store(address, **options)
 
     def hold(self, key):
         self.held[key] = self.store.get(key)

@@ -15,10 +15,11 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tensorferry import PeerLost, Store, Timeout, Unauthorized
+from tensorferry import PeerLost, Store, Timeout, Unauthorized, Unavailable
 from tensorferry.store import protocol, steps
 from tensorferry.transfer import address
 from tensorferry.transfer.wire import frame
+from tests.hosts import ADDRESSES, NEW_HOST, Cable, needs_hosts
 from tests.kv.test_access import JUNK, assert_hung_up
 from tests.store.clients import MIB, Client, is_patterned, patterned
 from tests.support import eventually, run_cli, usage
@@ -71,6 +72,23 @@ def test_a_wait_ends_when_the_node_dies_or_stays_silent(serve, spawn, transport,
     node.kill()
     with pytest.raises(PeerLost):
         waiter.result(1)
+
+
+@needs_hosts
+def test_another_host_uses_tcp_and_notices_dropped_packets_within_ten_seconds(serve, spawn):
+    node = serve("--advertise", ADDRESSES[0], listen="0.0.0.0:0", prefix=NEW_HOST)
+    client = spawn(Client, None, python=[*NEW_HOST, sys.executable])
+    cable = Cable(node, client.process)
+    with pytest.raises(Unavailable, match="another host"):
+        client.call("open", node.address, transport="shm")
+    client.call("open", node.address)
+    client.call("set", "k", patterned(1))
+    assert is_patterned(client.call("get", "k"), 1)
+    assert client.call("stats")["transport"] == "tcp"
+    client.start("get", "never", timeout=None)
+    cable.drop_all_packets()
+    with pytest.raises(PeerLost, match="timed out"):
+        client.result(10)
 
 
 class Owner(Client):

@@ -56,6 +56,11 @@ def test_a_malformed_address_is_refused(text):
         address.check(text)
 
 
+def test_a_socket_may_be_named_without_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert address.check("node.sock") == address.check("./node.sock") == str(tmp_path / "node.sock")
+
+
 @pytest.mark.parametrize(
     ("advertise", "expected"),
     [(None, "127.0.0.1:{}"), ("a", "a:{}"), ("a:0", "a:{}"), ("a:9", "a:9"), ("::1", "[::1]:{}")],

@@ -129,7 +129,7 @@ class Line:
         if not data:
             raise ConnectionError("it closed the connection")
         self._inbox += data
-        return list(take_messages(self._inbox, Reply))
+        return take_messages(self._inbox, Reply)
 
     def is_stale(self) -> bool:
         """Whether the node has hung up while the line was idle."""

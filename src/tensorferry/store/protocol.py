@@ -160,7 +160,7 @@ class Stats(Request, frozen=True):
     pass
 
 
-class Reply(Message, frozen=True):
+class Reply(Message, frozen=True, omit_defaults=True):
     id: int
     numbers: list[int] = msgspec.field(default_factory=list)
     keys: list[str] = msgspec.field(default_factory=list)

@@ -9,7 +9,7 @@ _WILDCARDS = ("0.0.0.0", "::")
 
 
 def is_path(address: str) -> bool:
-    return "/" in address or address.startswith("\0")
+    return "/" in address or address.startswith("\0") or address.endswith((".sock", ".socket"))
 
 
 def split(address: str) -> tuple[str, int]:

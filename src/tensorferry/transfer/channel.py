@@ -39,7 +39,7 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Never raises and never calls back: a failure closes the channel later."""
-        if self.closed or len(self._backlog) > _MAX_BACKLOG:
+        if not self._handlers or len(self._backlog) > _MAX_BACKLOG:
             return
         was_waiting = bool(self._backlog)
         self._backlog += frame(message)

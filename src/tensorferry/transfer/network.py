@@ -54,7 +54,9 @@ class Network:
             for address in (*listen, local_name(self.incarnation)):
                 self._servers.append(close_on_fork(addresses.listen(address)))
                 self._paths += [address] if address.startswith("/") else []
-            self.address = addresses.advertised(self._servers[0], advertise)
+            ports = [server for server in self._servers if server.family != socket.AF_UNIX]
+            first = ports[0] if advertise and ports else self._servers[0]
+            self.address = addresses.advertised(first, advertise)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):

@@ -34,6 +34,9 @@ class Monitor:
         self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
+        if not self._deferred:
+            self._lock.release()
+            return
         deferred, self._deferred = self._deferred, []
         self._lock.release()
         failure = None

@@ -31,7 +31,7 @@ _LIVENESS = (
 )
 
 
-class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
     """Later versions may append fields that have defaults; other changes need a new protocol."""
 
 
@@ -78,15 +78,16 @@ def _body_size(header: bytes | bytearray, limit: int) -> int:
     return size
 
 
-def take_messages(inbox: bytearray, kinds: Any) -> Iterator[Any]:
-    """Remove and yield each whole frame at the start of the bytes received so far."""
+def take_messages(inbox: bytearray, kinds: Any) -> list[Any]:
+    """Remove and decode each whole frame at the start of the bytes received so far."""
+    messages = []
     while len(inbox) >= _HEADER.size:
         end = _HEADER.size + _body_size(inbox, MAX_FRAME)
         if len(inbox) < end:
-            return
-        message = _decode(inbox[_HEADER.size : end], kinds)
+            break
+        messages.append(_decode(inbox[_HEADER.size : end], kinds))
         del inbox[:end]
-        yield message
+    return messages
 
 
 class Wire:
