@@ -100,6 +100,9 @@ class Arena:
 
     def compact(self, keys: Sequence[str], sizes: Sequence[int]) -> _native.Reservation | None:
         """Reserve by moving unpinned values together. Meanwhile, readers wait for the node."""
+        if self.shelf.free < sum(sizes):
+            self._pinned()  # Raises Unsettled if that may be the only reason.
+            return None
         self.shelf.begin_change()
         try:
             self.shelf.compact(self._pinned(), footprint(keys, sizes))

@@ -19,7 +19,7 @@ from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.wire import Refusal
 
 MAX_OUTSTANDING = 1 << 16  # Waits, reservations and loans of one client.
-_PAGE_BYTES = 4 << 20
+_PAGE_BYTES = 16 << 20  # Of a listing or an excerpt.
 _SETTLE_SECONDS = 5
 
 

@@ -161,15 +161,14 @@ class Tier:
 
     def _reserve(self, key: str, nbytes: int) -> _native.Reservation | None:
         arena, needed = self._arena, footprint([key], [nbytes])
-        while nbytes < arena.capacity:
-            with self._lock:
-                if reservation := arena.reserve([key], [nbytes]) or arena.compact([key], [nbytes]):
-                    return reservation
-                short = needed - arena.shelf.free
-            try:
+        with contextlib.suppress(StoreFull, Unsettled):
+            while nbytes < arena.capacity:
+                with self._lock:
+                    found = arena.reserve([key], [nbytes]) or arena.compact([key], [nbytes])
+                    short = needed - arena.shelf.free
+                if found:
+                    return found
                 self.spill(short)
-            except StoreFull:
-                break
         return None
 
     def _save(self, keys: list[str]) -> StoreFull | None:
