@@ -67,7 +67,6 @@ def serve_metrics(address: str, stats: Callable[[], dict[str, Any]]) -> str:
 
     class Server(http.server.ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        timeout = None
 
         def server_bind(self) -> None:
             # HTTPServer's own would look the host's name up in the DNS.

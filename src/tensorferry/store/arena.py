@@ -28,7 +28,7 @@ class Record(NamedTuple):
 
 
 def footprint(keys: Sequence[str], sizes: Sequence[int]) -> int:
-    """At least what these records take."""
+    """An upper bound on what these records take."""
     return sum(sizes) + len("".join(keys).encode()) + _RECORD_OVERHEAD * len(keys)
 
 

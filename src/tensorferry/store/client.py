@@ -25,13 +25,12 @@ _T = TypeVar("_T")
 _Call = Callable[Concatenate[Session, _P], Steps[_T]]
 
 
-def _like(call: Callable[..., Any], method: Any) -> Any:
+def _like(call: Callable[..., Any], method: Any) -> None:
     """Give a method the call's documentation and arguments."""
     functools.update_wrapper(method, call)
     _, *parameters = inspect.signature(call).parameters.values()
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     method.__signature__ = inspect.Signature([this, *parameters])
-    return method
 
 
 def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Store", _P], _T]:
@@ -249,4 +248,5 @@ class AsyncStore:
 
 def run_on(store: Store, call: _Call[_P, _T], *args: _P.args, **options: _P.kwargs) -> _T:
     """For the layers above, which have calls of their own."""
-    return _blocking(call)(store, *args, **options)
+    session = store._connection.session()
+    return run(session, call(session, *args, **options))

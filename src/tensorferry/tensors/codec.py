@@ -46,6 +46,10 @@ def encode(value: Any) -> Encoded:
     if type(value) is np.ndarray and value.dtype.isnative:  # The usual value, whose header repeats.
         header, padding, nbytes = _array_form(value.shape, value.dtype)
         return Encoded([header, value, padding], nbytes)
+    return _encode(value)
+
+
+def _encode(value: Any) -> Encoded:
     encoder = _Encoder()
     try:
         header = _header(encoder.node(value, 0))
@@ -60,13 +64,11 @@ def blank_header(blank: Blank) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[bytes, bytes, int]:
-    encoder, sample = _Encoder(), np.broadcast_to(np.empty((), dtype), shape)
-    try:
-        header = _header(encoder.node(sample, 0))
-    except _Refused as refused:
-        raise refused.kind(f"Cannot store value: {refused}") from None
-    return header, _PADDING[-sample.nbytes % ALIGNMENT], len(header) + encoder.nbytes
+def _array_form(
+    shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> tuple[Array | bytes, Array | bytes, int]:
+    (header, _, padding), nbytes = _encode(np.broadcast_to(np.empty((), dtype), shape))
+    return header, padding, nbytes
 
 
 def _header(tree: object) -> bytes:
