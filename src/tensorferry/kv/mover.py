@@ -123,10 +123,11 @@ class Mover:
         for _ in batch:
             self._moves.popleft()
         if not whole:
+            # The hold table may tell us before the message that gives the reason does.
             receive.end(
                 Aborted(
-                    f"The sender at {self._address} took back the blocks of request "
-                    f"{receive.request!r} before they were read: it timed out or was cancelled."
+                    f"The sender at {self._address} aborted request {receive.request!r}, cancelled "
+                    "it or ran out of time, and took back the blocks before they were read."
                 )
             )
         if receive.refusal:
