@@ -46,13 +46,13 @@ class Attachment:
             os.close(index_fd)
         # Views come from a mapping of their own, through which nothing can write.
         self._readable = map_peer_segment(self._arena_fd, capacity, warm=False)
-        self._writable = _native.map(self._arena_fd, capacity, _READ_WRITE, mmap.MAP_SHARED)
+        self.writable = _native.map(self._arena_fd, capacity, _READ_WRITE, mmap.MAP_SHARED)
         self._table = _Table()
         self._childs_table: _Table | None = None
         self._drafts: dict[int, Array] = {}
         with self._table.far_end:
             self.lookup = _native.Lookup(
-                self._index, self._writable, self._readable, self._table.words
+                self._index, self.writable, self._readable, self._table.words
             )
             wire.send_fds(self._table.handles)
         with _forking:
@@ -65,8 +65,8 @@ class Attachment:
             and (span := max(offsets) - min(offsets)) < source.nbytes
         ):
             start = min(offsets) - min(offsets) % mmap.PAGESIZE
-            populate(self._writable[start : min(offsets) + span + sizes[-1]], write=True)
-        _native.copy(source, _native.Walk.extents(self._writable, offsets, sizes), _native.Gate())
+            populate(self.writable[start : min(offsets) + span + sizes[-1]], write=True)
+        _native.copy(source, _native.Walk.extents(self.writable, offsets, sizes), _native.Gate())
 
     def map_privately(self, pin: _native.Pin) -> Array:
         """A copy-on-write view of the value, which keeps it pinned."""

@@ -100,7 +100,7 @@ def mget(
     _check_reading(framework)
     if out is not None and len(out) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but out has {len(out)} entries.")
-    sources, _ = yield from _fetch(session, keys, seconds("timeout", timeout), default is ...)
+    sources, _ = yield from fetch(session, keys, seconds("timeout", timeout), default is ...)
 
     def finish() -> list[Any]:
         if out is None:
@@ -159,7 +159,7 @@ def take(
     keys, left = check_keys([key]), seconds("timeout", timeout)
     deadline = None if left is None else time.monotonic() + left
     while True:
-        [source], [version] = yield from _fetch(session, keys, left, True)
+        [source], [version] = yield from fetch(session, keys, left, True)
         assert source is not None
         value = read(source)
         if (yield protocol.Delete(next_id(), keys, version)).numbers[0]:
@@ -176,11 +176,16 @@ def delete(session: Session, *keys: str) -> Steps[int]:
 
 def contains(session: Session, key: str) -> Steps[bool]:
     """Whether the key is present. This does not count as a use of it."""
-    [key] = check_keys([key])
-    present = session.attachment.lookup.contains(key) if session.attachment else None
-    if present is None or (not present and session.has_disk):
-        present = bool((yield protocol.Has(next_id(), key)).numbers[0])
-    return present
+    [found] = yield from present(session, check_keys([key]))
+    return found
+
+
+def present(session: Session, keys: list[str]) -> Steps[list[bool]]:
+    if session.attachment:
+        found = list(map(session.attachment.lookup.contains, keys))
+        if all(found) or not (None in found or session.has_disk):
+            return list(map(bool, found))
+    return list(map(bool, (yield protocol.Has(next_id(), keys, False)).numbers))
 
 
 def sizes(session: Session, prefix: str = "") -> Steps[dict[str, int]]:
@@ -225,7 +230,7 @@ def _bytes_to_copy(sources: list[Source | None], *options: object) -> int:
 _Fetched = tuple[list[Source | None], list[int]]
 
 
-def _fetch(
+def fetch(
     session: Session, keys: list[str], timeout: float | None, need_all: bool
 ) -> Steps[_Fetched]:
     """Each key's bytes or None. For a single key, its version too."""

@@ -36,6 +36,8 @@ class Contents:
     def look_up(self, keys: list[str], *, touch: bool = False) -> list[Record | Stored | None]:
         """Where each key is at this moment: in memory, only on disk, or nowhere."""
         now, on_disk = time.time_ns(), self.tier.stored if self.tier else {}
+        if touch and self.tier:
+            self.tier.was_used(keys)
         found = (self.arena.find(key, touch=touch) or on_disk.get(key) for key in keys)
         return [None if each and 0 < each.expires <= now else each for each in found]
 

@@ -78,7 +78,9 @@ class Disk:
     def entries(self) -> list[tuple[str, int, int, bool]]:
         """Key, size, expiry, and whether it is a cache value."""
         with self._errors():
-            rows = self._db.execute("SELECT key, nbytes, expires, cache FROM entries")
+            rows = self._db.execute(
+                "SELECT key, nbytes, expires, cache FROM entries ORDER BY rowid"
+            )
             return [(key.decode(errors="replace"), n, e, bool(c)) for key, n, e, c in rows]
 
     def read(self, key: str, into: memoryview) -> None:
@@ -100,21 +102,13 @@ class Disk:
         for start in range(0, len(keys), step):
             self._replace([key.encode() for key in keys[start : start + step]], [])
 
-    def evict_for(self, values: list[Value]) -> list[str]:
-        """Delete the oldest cache values until these would fit. Returns their keys."""
-        (allowed, free), keys = self._room(), []
-        short = max(
+    def shortfall(self, values: list[Value]) -> int:
+        """The bytes that must go before these would fit."""
+        allowed, free = self._room()
+        return max(
             sum(len(value.data) for value in values) - allowed,
             sum(_cost(value.key.encode(), len(value.data)) for value in values) - free,
         )
-        with self._errors():
-            query = "SELECT key, nbytes FROM entries WHERE cache ORDER BY rowid"
-            with contextlib.closing(self._db.execute(query)) as rows:
-                while short > 0 and (row := rows.fetchone()):
-                    keys.append(row[0].decode(errors="replace"))
-                    short -= row[1]
-        self.delete(keys)
-        return keys
 
     def write(self, values: list[Value]) -> tuple[list[str], StoreFull | None]:
         """Write those that fit, plain values first. Returns their keys, and why others did not."""

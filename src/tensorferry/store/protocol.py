@@ -142,7 +142,10 @@ class Delete(Request, frozen=True):
 
 
 class Has(Request, frozen=True):
-    key: _Key
+    """Answered by 1 or 0 for each key. With `touch`, that counts as a use of each, in order."""
+
+    keys: _Keys
+    touch: bool
 
 
 class List(Request, frozen=True):

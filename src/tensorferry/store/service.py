@@ -269,7 +269,8 @@ class Service:
         return Reply(request.id, [len(present)])
 
     def _has(self, call: _Call, request: protocol.Has) -> Reply:
-        return Reply(request.id, [int(any(self._contents.look_up([request.key])))])
+        found = self._contents.look_up(request.keys, touch=request.touch)
+        return Reply(request.id, [int(each is not None) for each in found])
 
     def _list(self, call: _Call, request: protocol.List) -> Reply:
         keys: list[str] = []

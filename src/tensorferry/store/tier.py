@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class Tier:
             key: Stored(nbytes, arena.new_versions(1), expires, cache)
             for key, nbytes, expires, cache in disk.entries()
         }
+        # Of the stored cache values. Those from before this start count as used in their order.
+        self._last_uses = {k: n for n, (k, each) in enumerate(self.stored.items()) if each.cache}
         self._unsaved: set[str] = set()  # In memory only.
         self._shadowed: set[str] = set()  # Unsaved, but with an older row, or one being written.
         self._deleted: set[str] = set()  # With a row that must go.
@@ -58,12 +61,18 @@ class Tier:
 
     def was_set(self, keys: Iterable[str]) -> None:
         for key in keys:
+            self._last_uses.pop(key, None)
             if self.stored.pop(key, None):
                 self._shadowed.add(key)
             self._unsaved.add(key)
 
+    def was_used(self, keys: Iterable[str]) -> None:
+        for key in filter(self._last_uses.__contains__, keys):
+            self._last_uses[key] = time.monotonic_ns()
+
     def was_removed(self, keys: Iterable[str]) -> None:
         for key in keys:
+            self._last_uses.pop(key, None)
             if self.stored.pop(key, None) or key in self._shadowed:
                 self._deleted.add(key)
             self._shadowed.discard(key)
@@ -78,7 +87,7 @@ class Tier:
 
     def flush(self) -> None:
         with self._lock:
-            keys = list(self._unsaved)
+            keys = sorted(self._unsaved, key=self._last_use_in_memory)
         refusal = None
         for start in range(0, len(keys), _BATCH_KEYS):
             refusal = self._save(keys[start : start + _BATCH_KEYS]) or refusal
@@ -106,6 +115,8 @@ class Tier:
             refusal = error
         with self._lock:
             saved = [key for key in victims if key in self.stored]
+            for key in self._last_uses.keys() & saved:
+                self._last_uses[key] = max(self._last_uses[key], victims[key].last_use)
             evicted = [
                 k for k in victims if k in self._unsaved and (r := arena.find(k)) and r.cache
             ]
@@ -140,6 +151,10 @@ class Tier:
                 require_memory(stored.nbytes, f"to read {key!r} from disk")
                 self.disk.read(key, memoryview(data := bytearray(stored.nbytes)))
                 unhoused[key] = stored.version, data
+
+    def _last_use_in_memory(self, key: str) -> int:
+        record = self._arena.find(key)
+        return record.last_use if record else 0
 
     def _hold(self, keys: list[str]) -> bool:
         offsets = [record.offset for record in map(self._arena.find, keys) if record]
@@ -177,22 +192,37 @@ class Tier:
         with self._borrow(keys) as (values, states):
             if not values:
                 return None
-            evicted = self.disk.evict_for(values)
-            with self._lock:
-                for key in evicted:
-                    if self.stored.pop(key, None) and self._arena.find(key):
-                        self._unsaved.add(key)
+            self._evict(self.disk.shortfall(values))
             saved, refusal = self.disk.write(values)
         with self._lock:
             for key in saved:
                 state = states.pop(key)
                 if (record := self._arena.find(key)) and record.version == state.version:
                     self.stored[key] = state
+                    if state.cache:
+                        self._last_uses[key] = record.last_use
                     self._unsaved.discard(key)
                     self._shadowed.discard(key)
             # A cache value may be lost, but an older one must not come back in its place.
             self._deleted |= {key for key, state in states.items() if state.cache}
         return None if all(state.cache for state in states.values()) else refusal
+
+    def _evict(self, nbytes: int) -> None:
+        """Take the least recently used cache values off the disk."""
+        if nbytes <= 0:
+            return
+        evicted = []
+        with self._lock:
+            for key in sorted(self._last_uses, key=self._last_uses.__getitem__):
+                if nbytes <= 0:
+                    break
+                nbytes -= self.stored.pop(key).nbytes
+                del self._last_uses[key]
+                evicted.append(key)
+                if self._arena.find(key):
+                    self._unsaved.add(key)
+            self._deleted.update(evicted)  # In case this fails.
+        self.disk.delete(evicted)
 
     @contextlib.contextmanager
     def _borrow(self, keys: list[str]) -> Iterator[tuple[list[Value], dict[str, Stored]]]:
