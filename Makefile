@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-.PHONY: test test-install lint demo bench bench-kv bench-store bench-files clean
+.PHONY: test test-slow test-install lint demo bench bench-kv bench-store bench-files clean
 .NOTPARALLEL:
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+include $(wildcard make/*.mk)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -19,6 +21,9 @@ lint: $(VENV)/.test
 
 demo: $(VENV)/.demo
 	$(BIN)/tensorferry demo $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest -m install

@@ -3,6 +3,8 @@
 from tensorferry.errors import (
     Aborted,
     Corrupt,
+    CudaError,
+    Finished,
     LayoutMismatch,
     Missing,
     PeerLost,
@@ -29,6 +31,8 @@ from tensorferry.store.client import Store
 __all__ = [
     "Aborted",
     "Corrupt",
+    "CudaError",
+    "Finished",
     "Incoming",
     "KVBuffer",
     "KVEndpoint",

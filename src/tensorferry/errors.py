@@ -42,3 +42,11 @@ class Aborted(TensorferryError):
 
 class Unavailable(TensorferryError):
     """A transport, device or framework cannot be used here."""
+
+
+class CudaError(TensorferryError, RuntimeError):
+    """A CUDA call failed."""
+
+
+class Finished(TensorferryError):
+    """A queue has been finished, and the task has had all of its rows."""

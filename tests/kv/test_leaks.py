@@ -41,6 +41,7 @@ def assert_flat(worker, before, slack=3 << 20):
     assert usage(worker.process.pid)[2] < before[2] + slack
 
 
+@pytest.mark.slow
 def test_fifty_thousand_small_transfers(spawn, transport):
     sides = prefill, decode = join(*(spawn(Busy, Spec(transport)) for _ in range(2)))
     for requests in (range(5000), range(5000, 50_000)):

@@ -47,7 +47,7 @@ def layout_of(model: Any, *, block_size: int = 16) -> KVLayout:
     return KVLayout(len(cache.layers), heads, head_dim, block_size, dtype, value_dim=value_dim)
 
 
-class SendingCache(DynamicCache):  # type: ignore[misc]
+class SendingCache(DynamicCache):
     """A cache that sends each layer's new tokens as the model computes them.
 
     They pass through `block_ids` of `pool`, which is the cache of the link's endpoint. A prompt
