@@ -25,6 +25,7 @@ from tensorferry.kv.handles import Incoming, Offer
 from tensorferry.kv.job import Report
 from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
+from tensorferry.kv.prefix import PrefixCache
 from tensorferry.kv.tickets import make_ticket
 from tensorferry.store.client import Store
 
@@ -44,6 +45,7 @@ __all__ = [
     "Offer",
     "PagedCache",
     "PeerLost",
+    "PrefixCache",
     "Report",
     "Store",
     "StoreFull",

@@ -3,8 +3,14 @@ import pytest
 import torch
 import transformers
 
-from tensorferry import KVEndpoint, LayoutMismatch, PagedCache
-from tensorferry.integrations.transformers import SendingCache, layout_of, received_cache
+from tensorferry import KVEndpoint, LayoutMismatch, PagedCache, PrefixCache, Store
+from tensorferry.integrations.transformers import (
+    SendingCache,
+    layout_of,
+    received_cache,
+    save_cache,
+    stored_cache,
+)
 
 SMALL = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -87,3 +93,32 @@ def test_what_a_paged_cache_cannot_carry_is_refused(closing):
         )
     with pytest.raises(LayoutMismatch, match="state other than keys and values"):
         layout_of(build(transformers.MambaConfig(**SMALL)))
+
+
+@pytest.mark.parametrize("name", ["grouped heads", "gpt2"])
+def test_a_model_continues_from_a_stored_prefix(closing, name):
+    model, store = build(CONFIGS[name]), closing(Store())
+    layout, table = layout_of(model, block_size=4), SOURCE
+    first, second = (
+        PrefixCache(store, PagedCache.allocate(layout, 8), model=name) for _ in range(2)
+    )
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(0, 99, 24))
+    for stop, stored, new in ((10, 0, 8), (24, 8, 16)):
+        cache, count = stored_cache(model, first, tokens[:stop], table)
+        model(tokens[None, count:stop], cache=cache)
+        assert (count, save_cache(cache, first, tokens, table)) == (stored, new)
+    cache, count = stored_cache(model, second, tokens, table[::-1])
+    assert count == 20
+    ours = model(tokens[None, count:], cache=cache).logits
+    assert torch.allclose(ours, model(tokens[None]).logits[:, count:], atol=1e-5)
+    assert stored_cache(model, second, tokens, table, salt="another tenant")[1] == 0
+
+
+def test_a_window_that_has_slid_cannot_be_saved(closing):
+    model = build(CONFIGS["sliding window"])
+    pool = PagedCache.allocate(layout_of(model, block_size=4), 8)
+    prefixes, tokens = PrefixCache(closing(Store()), pool, model="m"), torch.arange(12)
+    cache, _ = stored_cache(model, prefixes, tokens, SOURCE)
+    model(tokens[None], cache=cache)
+    with pytest.raises(LayoutMismatch, match="sliding window"):
+        save_cache(cache, prefixes, tokens, SOURCE)

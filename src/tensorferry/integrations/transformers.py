@@ -7,6 +7,10 @@
     endpoint.expect("request-1", block_ids, num_tokens).wait()                  # decode
     model(next_ids, cache=received_cache(model, endpoint.cache, block_ids, num_tokens))
 
+    cache, count = stored_cache(model, prefixes, tokens, block_ids)             # a prefix cache
+    model(input_ids[:, count:], cache=cache)
+    save_cache(cache, prefixes, tokens, block_ids)
+
 One sequence at a time, on the CPU. Full and sliding-window attention are supported.
 """
 
@@ -22,11 +26,12 @@ from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.job import Report
 from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
+from tensorferry.kv.prefix import PrefixCache
 from tensorferry.kv.selection import check_destination, select
 from tensorferry.tensors.dtypes import Array
 from tensorferry.tensors.frameworks import from_numpy, to_numpy
 
-__all__ = ["SendingCache", "layout_of", "received_cache"]
+__all__ = ["SendingCache", "layout_of", "received_cache", "save_cache", "stored_cache"]
 
 
 def layout_of(model: Any, *, block_size: int = 16) -> KVLayout:
@@ -113,6 +118,51 @@ def received_cache(model: Any, pool: PagedCache, block_ids: Any, num_tokens: int
     return cache
 
 
+def stored_cache(
+    model: Any,
+    prefixes: PrefixCache,
+    tokens: Any,
+    block_ids: Any,
+    *,
+    salt: str | bytes | None = None,
+) -> tuple[Any, int]:
+    """A cache of the prompt's stored prefix, and its length. At least one token is left to run."""
+    pool = _pool_of(prefixes)
+    if count := prefixes.load(tokens[:-1], block_ids, salt=salt):
+        return received_cache(model, pool, block_ids, count), count
+    return _checked(DynamicCache(config=model.config), model, pool), 0
+
+
+def save_cache(
+    cache: Any,
+    prefixes: PrefixCache,
+    tokens: Any,
+    block_ids: Any,
+    *,
+    salt: str | bytes | None = None,
+) -> int:
+    """Store what a model's cache holds of `tokens`. Returns how many tokens were new."""
+    pool = _pool_of(prefixes)
+    size = pool.layout.block_size
+    tokens = tokens[: min(len(tokens), cache.get_seq_length()) // size * size]
+    if len(cache.layers) != pool.layout.layers and len(tokens):
+        raise LayoutMismatch(f"{pool.layout} is not this model's layout. Use layout_of(model).")
+    start = prefixes.match(tokens, salt=salt)
+    where = _slots(pool, block_ids, start, len(tokens))
+    for number, layer in enumerate(cache.layers if start < len(tokens) else ()):
+        if layer.keys.shape[-2] != layer.get_seq_length():
+            raise LayoutMismatch(f"Layer {number}'s sliding window has lost the first tokens.")
+        for paged, states in ((pool.keys, layer.keys), (pool.values, layer.values)):
+            _store(to_numpy(paged[number]), where, to_numpy(states)[:, :, start : len(tokens)])
+    return prefixes.save(tokens, block_ids, start=start, salt=salt)
+
+
+def _pool_of(prefixes: PrefixCache) -> PagedCache:
+    if not isinstance(prefixes.cache, PagedCache):
+        raise ValueError("This PrefixCache has only a layout. Give it a PagedCache.")
+    return prefixes.cache
+
+
 def _checked(cache: Any, model: Any, pool: PagedCache | None = None) -> Any:
     kinds = {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}
     if kinds or model.config.is_encoder_decoder:
@@ -136,7 +186,7 @@ def _slots(pool: PagedCache, block_ids: Any, start: int, end: int) -> tuple[Arra
 
 def _store(paged: Array, where: tuple[Array, Array], states: Array) -> None:
     if len(states) != 1:
-        raise ValueError(f"A SendingCache takes one sequence, not a batch of {len(states)}.")
+        raise ValueError(f"This takes one sequence, not a batch of {len(states)}.")
     tokens = states[0].swapaxes(0, 1)
     if tokens.shape[1:] != paged.shape[2:] or tokens.dtype != paged.dtype:
         raise LayoutMismatch(
