@@ -1,0 +1,23 @@
+# Real vLLM, vllm-router and SGLang's storage layer, on the CPU and on loopback.
+ENGINES := .venv-engines
+
+.PHONY: test-engines test-serving bench-prefix
+
+test-engines: test-serving test-transfer-queue
+
+test-serving: $(ENGINES)/.tensorferry
+	LOOPBACK_TIMEOUT=2400 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
+		tests/engines/test_vllm*.py tests/engines/test_sglang.py $(ARGS)
+
+bench-prefix: $(ENGINES)/.tensorferry
+	tools/loopback-only $(ENGINES)/bin/python -m benchmarks.prefix $(ARGS)
+
+$(ENGINES)/.ready: tools/install-engines
+	PYTHON=$(PYTHON) tools/install-engines $(ENGINES)
+	$(ENGINES)/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct \
+		--include '*.json' --include '*.safetensors' --include '*.txt'
+	touch $@
+
+$(ENGINES)/.tensorferry: $(ENGINES)/.ready $(BUILD_INPUTS)
+	$(ENGINES)/bin/python -m pip install --quiet --no-warn-conflicts --editable .
+	touch $@

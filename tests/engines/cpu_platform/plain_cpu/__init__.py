@@ -1,0 +1,2 @@
+def register():
+    return "plain_cpu.platform.PlainCpuPlatform"

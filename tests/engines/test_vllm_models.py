@@ -1,0 +1,59 @@
+"""Tensor parallelism, MLA and refusals, on small models with random weights."""
+
+import pytest
+
+from tensorferry import Store
+from tests.engines.servers import connector, vllm
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
+
+SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "initializer_range": 0.2, "max_position_embeddings": 2048}
+TOKENS = [7 * number % 509 for number in range(150)]
+
+
+def build(folder, kind, **more):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **more)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def serve(model, *options):
+    return vllm(model, "--skip-tokenizer-init", *options)
+
+
+def continuation(server, **more):
+    reply = server.complete(TOKENS, return_token_ids=True, ignore_eos=True, **more)
+    return reply["choices"][0]["token_ids"]
+
+
+def check_both_jobs(prefill, decode):
+    expected = continuation(prefill.ready(), cache_salt="computed")
+    assert continuation(decode.ready(), kv_transfer_params=prefill.offer(TOKENS)) == expected
+    assert decode.figure("fetches") > 0 == decode.figure("failed_fetches")
+    decode.forget()
+    assert continuation(decode) == expected
+    assert decode.figure("loaded_tokens") > 0 == decode.figure("failed_loads")
+
+
+def test_one_prefill_rank_serves_two_decode_ranks(closing, tmp_path):
+    model = build(tmp_path, "llama", num_key_value_heads=2)
+    options = connector(store=closing(Store(capacity="64MiB")).address)
+    prefill, decode = (closing(serve(model, *options, "-tp", size)) for size in "12")
+    check_both_jobs(prefill, decode)
+
+
+def test_a_model_with_latent_attention(closing, tmp_path):
+    model = build(tmp_path, "deepseek_v2", num_key_value_heads=4, first_k_dense_replace=2)
+    options = connector(store=closing(Store(capacity="64MiB")).address)
+    check_both_jobs(*(closing(serve(model, *options)) for _ in range(2)))
+
+
+def test_a_model_that_forgets_tokens_is_refused_at_the_start(closing, tmp_path):
+    model = build(tmp_path, "mistral", num_key_value_heads=2, sliding_window=64)
+    with pytest.raises(RuntimeError, match="SlidingWindowManager does not keep keys and values"):
+        closing(serve(model, *connector())).ready()
