@@ -88,6 +88,7 @@ void Shelf::publish(Reservation& reservation, uint64_t version, int64_t expires,
     if (old.version) unlink(old);
     ++count;
     cache_count += cache;
+    if (!cache) plain_bytes += entry.extent();
   }
   end_change();
 }
@@ -119,6 +120,7 @@ std::optional<Entry> Shelf::find(std::string_view key) const {
 void Shelf::unlink(const Entry& entry) {
   --count;
   cache_count -= entry.cache;
+  if (!entry.cache) plain_bytes -= entry.extent();
   retire(entry);
 }
 

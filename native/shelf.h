@@ -54,6 +54,7 @@ class Shelf {
   const Index& index() const { return index_; }
   const Allocator& allocator() const { return allocator_; }
   int64_t count = 0, cache_count = 0;
+  int64_t plain_bytes = 0;  // Of the records that are not cache values.
   int64_t newly_retired_bytes = 0, newly_retired = 0;  // Since the last `reclaim`.
 
  private:

@@ -140,6 +140,7 @@ void bind_shelf(nb::module_& module) {
                           nb::handle arena) { new (self) Shelf({span_of(index), span_of(arena)}); })
       .def_ro("count", &Shelf::count)
       .def_ro("cache_count", &Shelf::cache_count)
+      .def_ro("plain_bytes", &Shelf::plain_bytes)
       .def_ro("newly_retired", &Shelf::newly_retired)
       .def_ro("newly_retired_bytes", &Shelf::newly_retired_bytes)
       .def_prop_ro("free", [](const Shelf& shelf) { return shelf.allocator().free(); })

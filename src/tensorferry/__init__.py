@@ -27,10 +27,14 @@ from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
 from tensorferry.kv.prefix import PrefixCache
 from tensorferry.kv.tickets import make_ticket
+from tensorferry.queue.batch import Batch
+from tensorferry.queue.client import Queue
+from tensorferry.queue.sampler import Sampler
 from tensorferry.store.client import Store
 
 __all__ = [
     "Aborted",
+    "Batch",
     "Corrupt",
     "CudaError",
     "Finished",
@@ -46,7 +50,9 @@ __all__ = [
     "PagedCache",
     "PeerLost",
     "PrefixCache",
+    "Queue",
     "Report",
+    "Sampler",
     "Store",
     "StoreFull",
     "TensorInfo",

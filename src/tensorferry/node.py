@@ -1,4 +1,4 @@
-"""The daemon: a store behind its listeners, from start to a clean stop."""
+"""The daemon: a store and its queues behind its listeners, from start to a clean stop."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from tensorferry.capacity import available_memory
 from tensorferry.errors import PeerLost, TensorferryError
+from tensorferry.queue.service import QueueService
 from tensorferry.store.disk import Disk
 from tensorferry.store.embedded import Start, Started, Stopped
 from tensorferry.store.gateway import Gateway
@@ -44,7 +45,10 @@ class Node:
         self._reactor = Reactor()
         capacity -= capacity % 64
         with self._reactor.lock:
-            self._gateway = Gateway(self._reactor, capacity, self._disk)
+            self._gateway = Gateway(self._reactor, capacity, self._disk, self._queue_stats)
+            self._queues = QueueService(
+                self._reactor, self._gateway.service, self._gateway.contents
+            )
             arena = self._gateway.contents.arena
             if allocate_now:
                 arena.grow(capacity)
@@ -54,7 +58,7 @@ class Node:
 
     def stats(self) -> dict[str, Any]:
         with self._reactor.lock:
-            return self._gateway.stats()
+            return self._gateway.stats() | self._queue_stats()
 
     def stop(self) -> None:
         """Take no more changes, and flush those that were made."""
@@ -67,6 +71,9 @@ class Node:
             tier.submit(tier.close, flushed.set_result)
         if error := flushed.result():
             raise error
+
+    def _queue_stats(self) -> dict[str, Any]:
+        return {"queues": self._queues.stats()}
 
     def _welcome(self, wire: Wire) -> None:
         with self._reactor.lock:  # The first caller may be ahead of the constructor.

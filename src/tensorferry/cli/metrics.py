@@ -30,6 +30,18 @@ _COUNTERS = {
     "written_bytes": "Bytes of the values written.",
     "evictions": "Cache values dropped to make room.",
 }
+_QUEUE_GAUGES = {
+    "rows": ("rows", "Rows that some task has yet to acknowledge."),
+    "bytes": ("bytes", "What those rows' fields take."),
+    "set_aside": ("set_aside_rows", "Rows that are set aside."),
+    "waiting_puts": ("waiting_puts", "Puts that wait for room."),
+}
+_TASK_GAUGES = {
+    "depth": ("depth_rows", "Rows that wait for the task, ready or not."),
+    "in_flight": ("in_flight_rows", "Rows that the task has taken and not acknowledged."),
+    "oldest_wait": ("oldest_wait_seconds", "The age of the oldest row that waits for the task."),
+    "waiting_takes": ("waiting_takes", "Takes that wait for rows."),
+}
 
 
 class _Figures(Collector):
@@ -42,6 +54,17 @@ class _Figures(Collector):
             yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[figure])
         for figure, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"tensorferry_{figure}", meaning, stats[figure])
+        queues = {(name,): queue for name, queue in stats["queues"].items()}
+        tasks = {(*q, name): task for q in queues for name, task in queues[q]["tasks"].items()}
+        for gauges, labels, series in [
+            (_QUEUE_GAUGES, ["queue"], queues),
+            (_TASK_GAUGES, ["queue", "task"], tasks),
+        ]:
+            for figure, (name, meaning) in gauges.items():
+                family = GaugeMetricFamily(f"tensorferry_queue_{name}", meaning, labels=labels)
+                for values, figures in series.items():
+                    family.add_metric(values, figures[figure])
+                yield family
 
 
 def serve_metrics(address: str, stats: Callable[[], dict[str, Any]]) -> str:

@@ -24,7 +24,7 @@ def top(
     interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds a sample.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Watch a store's throughput, use and pins. With --json, or into a pipe, take one sample."""
+    """Watch a store's traffic, pins and queues. With --json, or into a pipe, take one sample."""
     with Store(address) as store, contextlib.suppress(KeyboardInterrupt):
         if as_json:
             return print_json(_sample(store, interval))
@@ -60,4 +60,18 @@ def _screen(address: str, stats: dict[str, Any]) -> str:
         f"{'pid':>8}{'pins':>10}{'pinned':>12}",
         *(f"{c['pid']:>8}{c['pins']:>10,}{decimal(c['pinned']):>12}" for c in clients),
     ]
+    for name, queue in stats["queues"].items():
+        lines += "", *_queue_lines(name, queue)
     return "\n".join(lines)
+
+
+def _queue_lines(name: str, queue: dict[str, Any]) -> list[str]:
+    return [
+        f"queue   {printable(name)}: {queue['rows']:,} rows, {decimal(queue['bytes'])}, "
+        f"{queue['set_aside']:,} set aside{', finished' if queue['finished'] else ''}",
+        f"{'depth':>12}{'in flight':>12}{'oldest wait':>14}  task",
+        *(
+            f"{t['depth']:>12,}{t['in_flight']:>12,}{t['oldest_wait']:>12,.1f} s  {printable(task)}"
+            for task, t in queue["tasks"].items()
+        ),
+    ]

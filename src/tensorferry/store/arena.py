@@ -55,6 +55,11 @@ class Arena:
     def used(self) -> int:
         return self.backed - self.shelf.free
 
+    @property
+    def plain_bytes(self) -> int:
+        """What the values that cannot be evicted take."""
+        return self.shelf.plain_bytes  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
     def find(self, key: str, *, touch: bool = False) -> Record | None:
         """Even if it has expired."""
         found = self.shelf.find(key, touch)

@@ -1,6 +1,7 @@
 """What the store holds, in memory and on disk, and what gives way when it is full or old."""
 
 import time
+from collections.abc import Callable
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, StoreFull
@@ -27,6 +28,7 @@ class Contents:
         self.arena = arena
         self.tier = Tier(reactor, arena, disk) if disk else None
         self.evictions = 0
+        self.on_remove: Callable[[], None] = lambda: None
         self._reactor = reactor
         self._next_expiry = _NEVER
         self._sweep_timer = -1
@@ -89,6 +91,7 @@ class Contents:
         self.arena.shelf.remove(keys)
         if self.tier:
             self.tier.was_removed(keys)
+        self.on_remove()
 
     def stats(self) -> dict[str, int]:
         self._sweep_if_due()

@@ -62,7 +62,7 @@ class Disk:
         self.limit = limit
         self._values = self.folder / "values"
         catalogue = self.folder / "catalogue.sqlite"
-        with self._errors(), contextlib.ExitStack() as opened:
+        with self.errors(), contextlib.ExitStack() as opened:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock(opened.enter_context(open(self.folder / "lock", "ab")).fileno())
             self._values.mkdir(mode=0o700, exist_ok=True)
@@ -77,14 +77,14 @@ class Disk:
 
     def entries(self) -> list[tuple[str, int, int, bool]]:
         """Key, size, expiry, and whether it is a cache value."""
-        with self._errors():
+        with self.errors():
             rows = self._db.execute(
                 "SELECT key, nbytes, expires, cache FROM entries ORDER BY rowid"
             )
             return [(key.decode(errors="replace"), n, e, bool(c)) for key, n, e, c in rows]
 
     def read(self, key: str, into: memoryview) -> None:
-        with self._errors():
+        with self.errors():
             query = "SELECT checksum, file, data FROM entries WHERE key = ?"
             checksum, file, data = self._db.execute(query, [key.encode()]).fetchone() or [None] * 3
             if isinstance(data, bytes) and len(data) == len(into):
@@ -98,13 +98,13 @@ class Disk:
 
     def delete(self, keys: list[str]) -> None:
         # Deleting takes room in the log, so on a nearly full disk it goes in small steps.
-        step = 16 if self._room()[1] < _TIGHT_BYTES else 1024
+        step = 16 if self.room()[1] < _TIGHT_BYTES else 1024
         for start in range(0, len(keys), step):
             self._replace([key.encode() for key in keys[start : start + step]], [])
 
     def shortfall(self, values: list[Value]) -> int:
         """The bytes that must go before these would fit."""
-        allowed, free = self._room()
+        allowed, free = self.room()
         return max(
             sum(len(value.data) for value in values) - allowed,
             sum(_cost(value.key.encode(), len(value.data)) for value in values) - free,
@@ -114,7 +114,7 @@ class Disk:
         """Write those that fit, plain values first. Returns their keys, and why others did not."""
         rows: list[tuple[object, ...]] = []
         keys, files, refusal = [], [], None
-        allowed, free = self._room()
+        allowed, free = self.room()
         try:
             for key, data, expires, cache in sorted(values, key=lambda value: value.cache):
                 name, nbytes = key.encode(), len(data)
@@ -132,7 +132,7 @@ class Disk:
                 inline = None if file else data
                 rows.append((name, nbytes, expires, cache, _checksum(name, data), file, inline))
             if files:
-                self._sync_folder(self._values)
+                self.sync_folder(self._values)
         except BaseException:
             self._unlink(files)
             raise
@@ -164,17 +164,17 @@ class Disk:
         self._db.execute("PRAGMA synchronous = FULL")
         if not version:
             self._db.executescript(_SCHEMA)
-            self._sync_folder(self.folder)
-            self._sync_folder(self.folder.absolute().parent)
+            self.sync_folder(self.folder)
+            self.sync_folder(self.folder.absolute().parent)
         self.used = 0
         for file, nbytes in self._db.execute("SELECT file, nbytes FROM entries"):
             files.discard(file)
             self.used += nbytes
         self._unlink(list(files))  # Left by a kill between a file and its row.
 
-    def _room(self) -> tuple[int, int]:
+    def room(self) -> tuple[int, int]:
         """Bytes left under the limit, and on the file system."""
-        with self._errors():
+        with self.errors():
             free = shutil.disk_usage(self.folder).free - _SPARE_BYTES
         return (1 << 62 if self.limit is None else self.limit - self.used), free
 
@@ -184,7 +184,7 @@ class Disk:
         return StoreFull(f"The disk that holds {self.folder} is full.")
 
     def _row(self, key: bytes) -> tuple[int, str | None]:
-        with self._errors():
+        with self.errors():
             row = self._db.execute(
                 "SELECT nbytes, file FROM entries WHERE key = ?", [key]
             ).fetchone()
@@ -193,7 +193,7 @@ class Disk:
     def _replace(self, keys: list[bytes], rows: list[tuple[object, ...]]) -> None:
         """In one transaction. If that fails, it may yet count, so its files wait for a restart."""
         old = [self._row(key) for key in keys]
-        with self._errors(), self._db:
+        with self.errors(), self._db:
             self._db.executemany("DELETE FROM entries WHERE key = ?", zip(keys))
             self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
         self.used += sum(row[1] for row in rows) - sum(n for n, _ in old)  # type: ignore[misc]
@@ -203,13 +203,13 @@ class Disk:
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _write_file(self, name: str, data: memoryview) -> None:
-        with self._errors(), open(self._values / name, "xb") as file:
+        with self.errors(), open(self._values / name, "xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
 
-    def _sync_folder(self, folder: Path) -> None:
-        with self._errors():
+    def sync_folder(self, folder: Path) -> None:
+        with self.errors():
             fd = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(fd)
@@ -222,7 +222,8 @@ class Disk:
                 (self._values / file).unlink()
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
+        """Turns the errors of files and of SQLite into ours."""
         try:
             yield
         except (OSError, sqlite3.OperationalError) as error:

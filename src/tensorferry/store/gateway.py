@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,9 @@ from tensorferry.store import protocol
 from tensorferry.store.arena import Arena
 from tensorferry.store.contents import Contents
 from tensorferry.store.disk import Disk
+from tensorferry.store.owners import Owner
 from tensorferry.store.pins import PinTables
-from tensorferry.store.service import Owner, Service
+from tensorferry.store.service import Service
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.regions import locate
@@ -26,12 +28,18 @@ from tensorferry.transfer.wire import Wire
 class Gateway:
     """Made under the reactor's lock, which `stats` needs too. `welcome` blocks, without it."""
 
-    def __init__(self, reactor: Reactor, capacity: int, disk: Disk | None) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        capacity: int,
+        disk: Disk | None,
+        more_stats: Callable[[], dict[str, Any]],
+    ) -> None:
         self._reactor = reactor
         self._pins = PinTables(reactor)
         self._arena = Arena(capacity, self._pins.offsets)
         self.contents = Contents(reactor, self._arena, disk)
-        self._service = Service(reactor, self.contents, self.stats)
+        self.service = Service(reactor, self.contents, lambda: self.stats() | more_stats())
         self._sessions: dict[int, Owner] = {}
         self._numbers = itertools.count()
         self._channels: set[Channel] = set()
@@ -63,7 +71,7 @@ class Gateway:
             clients.setdefault(table.pid, Counter()).update(
                 pins=len(pins), pinned=sum(pins.values())
             )
-        counters, (reads, read_bytes) = self._service.counters, self._pins.reads()
+        counters, (reads, read_bytes) = self.service.counters, self._pins.reads()
         return self.contents.stats() | {
             "pinned": sum(pinned.values()),
             "reads": counters["reads"] + reads,
@@ -78,7 +86,7 @@ class Gateway:
         wire.send_fds([self._arena.data.fd, self._arena.index.fd])
         fds = wire.receive_fds(2)
         with self._reactor.lock:
-            self._pins.add(fds, pid, lambda: self._service.on_end(self._sessions.pop(number)))
+            self._pins.add(fds, pid, lambda: self.service.on_end(self._sessions.pop(number)))
             self._sessions[number] = Owner()
 
     def _welcome_remote(self, wire: Wire) -> None:
@@ -96,7 +104,7 @@ class Gateway:
 
             def closed() -> None:
                 source.holds.revoke(hold)
-                self._service.on_end(owner)
+                self.service.on_end(owner)
                 server.interrupt()
                 uploads.interrupt()
 
@@ -109,13 +117,14 @@ class Gateway:
     def _open(self, wire: Wire, owner: Owner, hold: int, on_close: Callable[[], None]) -> None:
         def closed(_: TensorferryError) -> None:
             self._channels.discard(channel)
-            self._service.on_disconnect(owner, channel)
+            self.service.on_disconnect(owner, channel)
             on_close()
 
         def on_request(request: protocol.Request) -> None:
-            self._service.on_request(owner, channel, request)
+            self.service.on_request(owner, channel, request)
 
-        channel = Channel(self._reactor, wire, protocol.Requests, on_request, closed)
+        kinds = functools.reduce(operator.or_, self.service.handlers, protocol.Release)
+        channel = Channel(self._reactor, wire, kinds, on_request, closed)
         self._channels.add(channel)
         channel.send(protocol.Ready(hold))
 

@@ -141,6 +141,12 @@ class Line:
             pass
         return True
 
+    def hang_up(self, patience: float) -> None:
+        """Returns once the node has noticed, and so has ended what the line held."""
+        self.wire.socket.shutdown(socket.SHUT_WR)
+        self.wire.socket.settimeout(patience)
+        self.wire.socket.recv(1)
+
     def interrupt(self) -> None:
         self.wire.interrupt()
         if self.streams:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tensorferry.arguments import size
+from tensorferry.errors import TensorferryError
 from tensorferry.transfer.wire import Message, Refusal
 
 MAX_KEY_BYTES = 4096
@@ -23,7 +24,7 @@ PINS_START = 8
 _TEXT = (str, bytes)
 _Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 _Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 
 
@@ -61,6 +62,10 @@ def check_sizes(
     )
 
 
+class Invalid(TensorferryError):
+    """A wrong argument that only the node can tell. The caller gets a ValueError."""
+
+
 class Attach(Message, frozen=True):
     """Opens a connection. Those of one local session share what the session holds."""
 
@@ -91,7 +96,7 @@ class Request(Message, frozen=True):
 class Put(Request, frozen=True):
     keys: _Keys
     values: list[bytes]
-    ttl: _Seconds
+    ttl: Seconds
     cache: bool
 
 
@@ -107,7 +112,7 @@ class Upload(Request, frozen=True):
 
 
 class Commit(Request, frozen=True):
-    ttl: _Seconds
+    ttl: Seconds
     cache: bool
 
 
@@ -118,7 +123,7 @@ class Get(Request, frozen=True):
     """
 
     keys: _Keys
-    timeout: _Seconds
+    timeout: Seconds
     need_all: bool
 
 
@@ -131,7 +136,7 @@ class Excerpt(Request, frozen=True):
 
 
 class Release(Request, frozen=True):
-    """Cancels a request and ends what it holds. It has no answer."""
+    """Cancels a request and ends what it holds. Neither it nor a subclass has an answer."""
 
 
 class Delete(Request, frozen=True):
@@ -170,6 +175,3 @@ class Reply(Message, frozen=True, omit_defaults=True):
     stats: dict[str, Any] = msgspec.field(default_factory=dict)
     data: bytes = b""
     refusal: Refusal | None = None
-
-
-Requests = Put | Reserve | Commit | Get | Excerpt | Release | Delete | Has | List | Flush | Stats

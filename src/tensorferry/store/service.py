@@ -4,16 +4,16 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorferry import _native
 from tensorferry.errors import Aborted, Corrupt, Missing, StoreFull, TensorferryError, Unavailable
 from tensorferry.store import protocol
 from tensorferry.store.arena import Record, Unsettled
 from tensorferry.store.contents import Contents, NeedsSpill
+from tensorferry.store.owners import Call, Owner, Reserved
 from tensorferry.store.protocol import Reply
-from tensorferry.store.tier import Tier, Unhoused
+from tensorferry.store.tier import Tier
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.wire import Refusal
@@ -23,48 +23,23 @@ _PAGE_BYTES = 16 << 20  # Of a listing or an excerpt.
 _SETTLE_SECONDS = 5
 
 
-class Reserved(NamedTuple):
-    reservation: _native.Reservation
-    keys: list[str]
-    sizes: list[int]
-    gate: _native.Gate  # For a remote client's upload.
-
-
-@dataclass(eq=False)
-class Owner:
-    """A local session, which ends with its lifeline, or one remote connection."""
-
-    calls: dict[int, "_Call"] = field(default_factory=dict)
-    reserved: dict[int, Reserved] = field(default_factory=dict)
-    loans: dict[int, tuple[list[int], Unhoused]] = field(default_factory=dict)
-    ended: bool = False
-
-
-class _Call:
-    """A request that may have to wait: for a key, for the disk, or for a fork to finish."""
-
-    timer: int | None = None
-    awaited: str | None = None
-    out_of_time = False
-    unsettled_since: float | None = None
-    spill_failure: StoreFull | None = None
-    unhoused: Unhoused | None = None
-
-    def __init__(self, owner: Owner, channel: Channel, request: protocol.Request) -> None:
-        self.owner, self.channel, self.request = owner, channel, request
-
-
 class Service:
+    """A layer above may add to `handlers` and `on_close`, before the first client comes.
+
+    A handler returns its reply, or None and later calls `answer` or `resume`.
+    """
+
     def __init__(
         self, reactor: Reactor, contents: Contents, stats: Callable[[], dict[str, Any]]
     ) -> None:
         self.counters: Counter[str] = Counter()
+        self.on_close: list[Callable[[Channel], None]] = []
         self._figures = stats
         self._reactor = reactor
         self._contents = contents
         self._arena = contents.arena
-        self._waiting: dict[str, dict[_Call, None]] = {}
-        self._handlers: dict[type, Callable[[_Call, Any], Reply | None]] = {
+        self._waiting: dict[str, dict[Call, None]] = {}
+        self.handlers: dict[type, Callable[[Call, Any], Reply | None]] = {
             protocol.Put: self._put,
             protocol.Reserve: self._reserve,
             protocol.Commit: self._commit,
@@ -80,20 +55,25 @@ class Service:
     def on_request(self, owner: Owner, channel: Channel, request: protocol.Request) -> None:
         if owner.ended:  # Its last requests were still on their way.
             return
-        if type(request) is protocol.Release:
-            return self._release(owner, request.id)
+        if isinstance(request, protocol.Release):
+            self._release(owner, request.id)
+            if handler := self.handlers.get(type(request)):
+                handler(Call(owner, channel, request), request)
+            return
         if request.id in owner.calls or request.id in owner.loans:
             raise Corrupt("The client used a request's id twice.")
-        call = owner.calls[request.id] = _Call(owner, channel, request)
+        call = owner.calls[request.id] = Call(owner, channel, request)
         if len(owner.calls) + len(owner.reserved) + len(owner.loans) > MAX_OUTSTANDING:
-            self._resume(call, StoreFull(f"This client has {MAX_OUTSTANDING:,} calls under way."))
+            self.resume(call, StoreFull(f"This client has {MAX_OUTSTANDING:,} calls under way."))
         else:
-            self._resume(call, None)
+            self.resume(call, None)
 
     def on_disconnect(self, owner: Owner, channel: Channel) -> None:
         """What a local client holds stays, since it may still be writing or about to pin."""
         for call in [call for call in owner.calls.values() if call.channel is channel]:
             self._forget(call)
+        for notify in self.on_close:
+            notify(channel)
 
     def on_end(self, owner: Owner) -> None:
         owner.ended = True
@@ -109,7 +89,7 @@ class Service:
         if loan := owner.loans.pop(number, None):
             self._arena.take_back(loan[0])
 
-    def _resume(self, call: _Call, failure: Exception | None) -> None:
+    def resume(self, call: Call, failure: Exception | None) -> None:
         """Try the call, or fail it, unless it has been cancelled meanwhile."""
         request = call.request
         if call.owner.calls.get(request.id) is not call:
@@ -118,14 +98,14 @@ class Service:
         try:
             if failure:
                 raise failure
-            reply = self._handlers[type(request)](call, request)
+            reply = self.handlers[type(request)](call, request)
         except NeedsSpill as need:
             reply = self._spill(call, need)
         except Unsettled:
             call.unsettled_since = call.unsettled_since or time.monotonic()
             late = time.monotonic() > call.unsettled_since + _SETTLE_SECONDS
             error = StoreFull("No space can be freed while a client is stuck in a fork.")
-            self._reactor.call_later(0.002, lambda: self._resume(call, error if late else None))
+            self._reactor.call_later(0.002, lambda: self.resume(call, error if late else None))
         except TensorferryError as error:
             reply = Reply(request.id, refusal=Refusal.of(error))
         except Exception as error:  # noqa: BLE001 - The client is waiting, and so are others.
@@ -134,32 +114,34 @@ class Service:
                 request.id, refusal=Refusal.of(Unavailable(f"The node failed: {error!r}."))
             )
         if reply:
-            self._answer(call, reply)
+            self.answer(call, reply)
 
-    def _answer(self, call: _Call, reply: Reply) -> None:
+    def answer(self, call: Call, reply: Reply) -> None:
         if call.owner.calls.get(reply.id) is call:
             call.channel.send(reply)
             self._forget(call)
 
-    def _forget(self, call: _Call) -> None:
+    def _forget(self, call: Call) -> None:
         del call.owner.calls[call.request.id]
         if call.timer is not None:
             self._reactor.cancel(call.timer)
         self._stop_waiting(call)
+        if call.on_end:
+            call.on_end()
 
-    def _stop_waiting(self, call: _Call) -> None:
+    def _stop_waiting(self, call: Call) -> None:
         key, call.awaited = call.awaited, None
         if key is not None:
             del self._waiting[key][call]
             if not self._waiting[key]:
                 del self._waiting[key]
 
-    def _on_disk(self, call: _Call, job: Callable[[Tier], None]) -> None:
+    def _on_disk(self, call: Call, job: Callable[[Tier], None]) -> None:
         tier, call.unsettled_since = self._contents.tier, None
         assert tier
-        tier.submit(functools.partial(job, tier), functools.partial(self._resume, call))
+        tier.submit(functools.partial(job, tier), functools.partial(self.resume, call))
 
-    def _spill(self, call: _Call, need: NeedsSpill) -> Reply | None:
+    def _spill(self, call: Call, need: NeedsSpill) -> Reply | None:
         """A spill that fails gets one more try at the call: another's may have made the room."""
 
         def spill(tier: Tier) -> None:
@@ -174,13 +156,13 @@ class Service:
         self._on_disk(call, spill)
         return None
 
-    def _put(self, call: _Call, request: protocol.Put) -> None:
+    def _put(self, call: Call, request: protocol.Put) -> None:
         sizes = list(map(len, request.values))
         reservation = self._contents.reserve(request.keys, sizes)
         self._arena.shelf.fill(reservation, request.values)
         self._publish(call, request, reservation, request.keys, sizes)
 
-    def _reserve(self, call: _Call, request: protocol.Reserve) -> Reply:
+    def _reserve(self, call: Call, request: protocol.Reserve) -> Reply:
         if request.id in call.owner.reserved:
             raise Corrupt("The client used a request's id twice.")
         reservation = self._contents.reserve(request.keys, request.sizes)
@@ -189,7 +171,7 @@ class Service:
         )
         return Reply(request.id, reservation.offsets)
 
-    def _commit(self, call: _Call, request: protocol.Commit) -> None:
+    def _commit(self, call: Call, request: protocol.Commit) -> None:
         reserved = call.owner.reserved.pop(request.id, None)
         if reserved is None:
             raise Aborted("The space was reserved before the node restarted.")
@@ -198,22 +180,22 @@ class Service:
 
     def _publish(
         self,
-        call: _Call,
+        call: Call,
         request: protocol.Put | protocol.Commit,
         reservation: _native.Reservation,
         keys: list[str],
         sizes: list[int],
     ) -> None:
         self._contents.publish(reservation, keys, request.ttl, request.cache)
-        self._answer(call, Reply(request.id))  # Now, so that the client need not wait for the rest.
+        self.answer(call, Reply(request.id))  # Now, so that the client need not wait for the rest.
         self.counters["writes"] += len(keys)
         self.counters["written_bytes"] += sum(sizes)
         for key in self._waiting.keys() & keys if self._waiting else ():
             for waiter in list(self._waiting.get(key, ())):
                 self._stop_waiting(waiter)
-                self._resume(waiter, None)
+                self.resume(waiter, None)
 
-    def _get(self, call: _Call, request: protocol.Get) -> Reply | None:
+    def _get(self, call: Call, request: protocol.Get) -> Reply | None:
         keys, unhoused = request.keys, call.unhoused or {}
         found = self._contents.look_up(keys, touch=True)
         # Batches mostly fill in order, so waiting for the last saves waking for each.
@@ -242,37 +224,37 @@ class Service:
         self.counters["read_bytes"] += sum(numbers[1::3])
         return Reply(request.id, numbers)
 
-    def _excerpt(self, call: _Call, request: protocol.Excerpt) -> Reply:
+    def _excerpt(self, call: Call, request: protocol.Excerpt) -> Reply:
         _, unhoused = call.owner.loans.get(request.get, ([], {}))
         if request.key not in unhoused:
             raise Aborted(f"The node no longer holds {request.key!r} for this read.")
         data = memoryview(unhoused[request.key][1])[request.start : request.start + _PAGE_BYTES]
         return Reply(request.id, data=bytes(data))
 
-    def _wait(self, call: _Call, key: str, timeout: float | None) -> None:
+    def _wait(self, call: Call, key: str, timeout: float | None) -> None:
         def give_up() -> None:
             call.out_of_time = True
             if call.awaited is not None:  # Otherwise it is with the disk, which will resume it.
                 self._stop_waiting(call)
-                self._resume(call, None)
+                self.resume(call, None)
 
         call.awaited = key
         self._waiting.setdefault(key, {})[call] = None
         if call.timer is None:
             call.timer = self._reactor.call_later(timeout, give_up)
 
-    def _delete(self, call: _Call, request: protocol.Delete) -> Reply:
+    def _delete(self, call: Call, request: protocol.Delete) -> Reply:
         keys = list(dict.fromkeys(request.keys))
         found = zip(keys, self._contents.look_up(keys), strict=True)
         present = [key for key, each in found if each and request.version in (None, each.version)]
         self._contents.remove(present)
         return Reply(request.id, [len(present)])
 
-    def _has(self, call: _Call, request: protocol.Has) -> Reply:
+    def _has(self, call: Call, request: protocol.Has) -> Reply:
         found = self._contents.look_up(request.keys, touch=request.touch)
         return Reply(request.id, [int(each is not None) for each in found])
 
-    def _list(self, call: _Call, request: protocol.List) -> Reply:
+    def _list(self, call: Call, request: protocol.List) -> Reply:
         keys: list[str] = []
         sizes: list[int] = []
         room = _PAGE_BYTES
@@ -285,16 +267,16 @@ class Service:
                 room -= 16 + len(key.encode())
         return Reply(request.id, [*sizes, 0], keys)
 
-    def _flush(self, call: _Call, request: protocol.Flush) -> Reply | None:
+    def _flush(self, call: Call, request: protocol.Flush) -> Reply | None:
         def finish(failure: Exception | None) -> None:
             if failure:
-                return self._resume(call, failure)
-            self._answer(call, Reply(request.id))
+                return self.resume(call, failure)
+            self.answer(call, Reply(request.id))
 
         if tier := self._contents.tier:
             tier.submit(tier.flush, finish)
             return None
         return Reply(request.id)
 
-    def _stats(self, call: _Call, request: protocol.Stats) -> Reply:
+    def _stats(self, call: Call, request: protocol.Stats) -> Reply:
         return Reply(request.id, stats=self._figures())

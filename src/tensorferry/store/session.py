@@ -54,13 +54,13 @@ class Session:
                 return self._dial()
             if not (line.streams and line.is_stale()):
                 return line
-            self._drop(line)
+            self.drop(line)
 
     def give_back(self, line: Line) -> None:
         with self._lock:
             if not (line.broken or self._closed or len(self._idle) >= _MAX_IDLE):
                 return self._idle.append(line)
-        self._drop(line)
+        self.drop(line)
 
     async def async_line(self) -> AsyncLine:
         loop = asyncio.get_running_loop()
@@ -81,7 +81,7 @@ class Session:
             line.interrupt()
         with contextlib.suppress(IndexError):
             while True:
-                self._drop(self._idle.pop())
+                self.drop(self._idle.pop())
         self._drop_unused_async_lines()
 
     async def _open_async(self) -> AsyncLine:
@@ -92,9 +92,9 @@ class Session:
         for loop, opening in list(self._loops.items()):
             finished = loop.is_closed() or (opening.done() and not _is_open(opening))
             if finished and self._loops.pop(loop, None) is not None and _succeeded(opening):
-                self._drop(opening.result().line)
+                self.drop(opening.result().line)
 
-    def _drop(self, line: Line) -> None:
+    def drop(self, line: Line) -> None:
         with self._lock:
             self._lines.discard(line)
         line.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from tensorferry.store.line import AsyncLine, Line, Streams
-from tensorferry.store.protocol import Get, Release, Reply, Request
+from tensorferry.store.protocol import Invalid, Release, Reply, Request
 from tensorferry.store.session import Session
 
 _T = TypeVar("_T")
@@ -32,14 +32,13 @@ Steps = Generator[Request | Copy | Stream, Any, _T]
 
 def _patience(session: Session, request: Request) -> float | None:
     """The node times a wait. This is for one that is stopped; reading a disk may take any time."""
-    if type(request) is Get and request.timeout and not session.has_disk:
-        return request.timeout + _GRACE_SECONDS
-    return None
+    timeout: float | None = getattr(request, "timeout", None)
+    return timeout + _GRACE_SECONDS if timeout and not session.has_disk else None
 
 
 def _accepted(reply: Reply) -> Reply:
-    if reply.refusal:
-        raise reply.refusal.error()
+    if refusal := reply.refusal:
+        raise ValueError(refusal.text) if refusal.kind == Invalid.__name__ else refusal.error()
     return reply
 
 
@@ -56,12 +55,12 @@ def run(session: Session, steps: Steps[_T]) -> _T:
                 if type(step) is Copy:
                     outcome = step.work()
                     continue
-                if type(step) is Release and unreachable:
+                if isinstance(step, Release) and unreachable:
                     continue
                 if not line:
                     unreachable = True
                     line, unreachable = session.borrow(), False
-                if type(step) is Release:
+                if isinstance(step, Release):
                     line.tell(step)
                 elif type(step) is Stream:
                     assert line.streams
@@ -93,12 +92,12 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
                     small = step.nbytes < _OFF_LOOP_BYTES
                     outcome = step.work() if small else await _on_thread(step.work)
                     continue
-                if type(step) is Release and unreachable:
+                if isinstance(step, Release) and unreachable:
                     continue
                 if not line:
                     unreachable = True
                     line, unreachable = await session.async_line(), False
-                if type(step) is Release:
+                if isinstance(step, Release):
                     line.tell(step)
                 elif type(step) is Stream:
                     outcome = await _on_thread(step.work, line.streams)

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from tensorferry import _native
@@ -36,6 +37,8 @@ class Tier:
 
     def __init__(self, reactor: Reactor, arena: Arena, disk: Disk) -> None:
         self.disk = disk
+        # For a layer above, whose own records may name values only once those are on disk.
+        self.around_flush: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self._reactor = reactor
         self._lock = reactor.lock
         self._arena = arena
@@ -86,14 +89,15 @@ class Tier:
         self._jobs.put((job, then))
 
     def flush(self) -> None:
-        with self._lock:
-            keys = sorted(self._unsaved, key=self._last_use_in_memory)
-        refusal = None
-        for start in range(0, len(keys), _BATCH_KEYS):
-            refusal = self._save(keys[start : start + _BATCH_KEYS]) or refusal
-        self._delete_rows()
-        if refusal:
-            raise refusal
+        with self.around_flush():
+            with self._lock:
+                keys = sorted(self._unsaved, key=self._last_use_in_memory)
+            refusal = None
+            for start in range(0, len(keys), _BATCH_KEYS):
+                refusal = self._save(keys[start : start + _BATCH_KEYS]) or refusal
+            self._delete_rows()
+            if refusal:
+                raise refusal
 
     def close(self) -> None:
         self.disk.limit = None  # Better to pass it than to lose what was accepted.

@@ -1,0 +1,213 @@
+"""`Batch`: the rows that one take gave, which stay in flight until they are settled."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, KeysView
+from typing import Any
+
+import numpy as np
+
+from tensorferry.errors import Aborted, Missing, TensorferryError
+from tensorferry.queue import calls
+from tensorferry.queue.calls import Handle, Taken
+from tensorferry.queue.checks import check_rows
+from tensorferry.queue.link import Link, links
+from tensorferry.queue.protocol import Label
+from tensorferry.store.client import Store
+from tensorferry.tensors.frameworks import aligned_empty, framework_of, from_numpy, to_numpy
+
+
+class _Rows:
+    """Not a Mapping, which a DataLoader would take apart."""
+
+    def __init__(self, link: Link, taken: Taken) -> None:
+        self._link, self._taken = link, taken
+        self._pid = os.getpid()
+        self._acked: bool | None = None  # False once it has been released.
+        self._seen = False
+
+    @property
+    def rows(self) -> list[int]:
+        return self._look().rows
+
+    @property
+    def groups(self) -> list[Label]:
+        """Each row's group id, or None."""
+        return self._look().groups
+
+    def __getitem__(self, field: str) -> list[Any]:
+        if field not in (columns := self._look().columns):
+            raise Missing(f"This batch has no field {field!r}, only {list(columns)}.")
+        return columns[field]
+
+    def keys(self) -> KeysView[str]:
+        return self._look().columns.keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self)} rows: {list(self)}>"
+
+    def pad(self, field: str, *, value: float = 0, left: bool = False) -> tuple[Any, Any]:
+        """A ragged field as one new tensor, [rows, longest, ...], and each row's length."""
+        rows = self[field]
+        forms = {
+            (framework_of(row), row.dtype, tuple(row.shape[1:]))
+            if framework_of(row) and len(row.shape)
+            else None
+            for row in rows
+        }
+        if len(forms) != 1 or not (form := forms.pop()):
+            raise ValueError(
+                f"To be padded, field {field!r} needs one or more tensors that differ only in the "
+                "length of their first axis."
+            )
+        framework, lengths = str(form[0]), [len(row) for row in rows]
+        shape = len(rows), max(lengths), *form[2]
+        if framework == "torch":
+            padded = rows[0].new_full(shape, value)
+        else:
+            rows = list(map(to_numpy, rows))
+            padded = aligned_empty(shape, rows[0].dtype)
+            padded[...] = value
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            start = shape[1] - length if left else 0
+            padded[number, start : start + length] = row
+        if framework == "torch":
+            return padded, sys.modules["torch"].tensor(lengths, device=padded.device)
+        return from_numpy(padded, framework), from_numpy(np.array(lengths, np.int64), framework)
+
+    def _look(self) -> Taken:
+        self._seen = True
+        return self._taken
+
+    def _is_settled(self, ack: bool) -> bool:
+        if ack and self._acked is False:
+            raise Aborted("This batch was released, so its rows are delivered again.")
+        return self._acked is not None
+
+    def _is_ours_to_settle(self) -> bool:
+        """A forked child leaves its parent's batches alone."""
+        return self._acked is None and self._pid == os.getpid()
+
+    def _check_failed(self, failed: Iterable[int] | None) -> list[int] | None:
+        rows = None if failed is None else check_rows(failed)
+        for row in set(rows or ()).difference(self.rows):
+            raise ValueError(f"Row {row} is not in this batch.")
+        return rows
+
+
+class Batch(_Rows):
+    """`batch[field]` has an entry for each of `batch.rows`. Its tensors stay valid after it ends.
+
+    As a context manager it acknowledges, or releases if there is an exception. Unpickling a batch
+    moves the hold on its rows to that process.
+    """
+
+    _trainer: int | None = None  # In a DataLoader's worker, the consumer that it works for.
+    _arrived = False  # From such a worker.
+
+    def ack(self) -> None:
+        """The task is done with these rows."""
+        if self._trainer is not None:
+            raise ValueError("A DataLoader's worker cannot acknowledge. Do that in the trainer.")
+        if not self._is_settled(True):
+            self._link.run(calls.settle, self._taken, True, None)
+            self._acked = True
+
+    def release(self, *, failed: Iterable[int] | None = None) -> None:
+        """Have the rows delivered again. That counts as a try for all, or only for `failed`."""
+        rows = self._check_failed(failed)
+        if not self._is_settled(False):
+            with contextlib.suppress(Aborted):  # They have returned already.
+                self._link.run(calls.settle, self._taken, False, rows)
+            self._acked = False
+
+    def close(self) -> None:
+        """Release it unless it has been settled. If the node is lost, the rows return anyway."""
+        if self._is_ours_to_settle():
+            with contextlib.suppress(TensorferryError, ValueError):
+                self.release()
+
+    def __enter__(self) -> "Batch":
+        self._seen = True
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind:
+            self.close()
+        elif self._is_ours_to_settle():
+            self.ack()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin = self._link.consumer if self._trainer is None else self._trainer
+        state = self._taken, self._acked, self._trainer is not None
+        return _arrive, (origin, self._link.store.__reduce__()[0], self._link.handle, *state)
+
+    def __del__(self) -> None:
+        if not (self._arrived and self._is_ours_to_settle()):
+            return
+        if self._seen:
+            warnings.warn(
+                "A batch from a DataLoader's worker was dropped, and its rows stay in flight. "
+                "Call batch.ack() or batch.release() in the trainer.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        else:  # The loader had fetched it ahead, and was stopped.
+            self._link.abandon(self._taken.holder, self._taken.number)
+
+
+def _arrive(
+    origin: int,
+    connect: Callable[[], Store],
+    handle: Handle,
+    taken: Taken,
+    acked: bool | None,
+    prefetched: bool,
+) -> Batch:
+    link = links.get(origin) or links.setdefault(origin, Link(connect(), handle))
+    try:
+        taken = taken if acked is not None else link.run(calls.claim, taken, link.holder())
+    except Aborted:
+        acked = False
+    batch = Batch(link, taken)
+    batch._acked, batch._arrived = acked, prefetched
+    return batch
+
+
+class AsyncBatch(_Rows):
+    """A Batch from `queue.aio`, with coroutines and `async with`."""
+
+    async def ack(self) -> None:
+        if not self._is_settled(True):
+            await self._link.run_async(calls.settle, self._taken, True, None)
+            self._acked = True
+
+    async def release(self, *, failed: Iterable[int] | None = None) -> None:
+        rows = self._check_failed(failed)
+        if not self._is_settled(False):
+            with contextlib.suppress(Aborted):
+                await self._link.run_async(calls.settle, self._taken, False, rows)
+            self._acked = False
+
+    async def close(self) -> None:
+        if self._is_ours_to_settle():
+            with contextlib.suppress(TensorferryError, ValueError):
+                await self.release()
+
+    async def __aenter__(self) -> "AsyncBatch":
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        if kind:
+            await self.close()
+        elif self._is_ours_to_settle():
+            await self.ack()

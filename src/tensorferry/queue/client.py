@@ -1,0 +1,185 @@
+"""`Queue` and `queue.aio`: the same calls, blocking or as coroutines."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from tensorferry import arguments
+from tensorferry.queue import calls, protocol
+from tensorferry.queue.batch import AsyncBatch, Batch
+from tensorferry.queue.calls import Handle
+from tensorferry.queue.checks import check_name, check_names
+from tensorferry.queue.link import Link
+from tensorferry.queue.loader import Batches, Taker, batches_async
+from tensorferry.queue.sampler import Sampler
+from tensorferry.store.client import Store, run_on
+from tensorferry.store.session import Session
+from tensorferry.store.steps import Steps
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Call = Callable[Concatenate[Session, Handle, _P], Steps[_T]]
+
+
+def _like(call: Callable[..., Any], method: Any) -> None:
+    """Give a method the call's documentation and arguments."""
+    functools.update_wrapper(method, call)
+    _, handle, *parameters = inspect.signature(call).parameters.values()
+    this = inspect.Parameter("self", handle.kind)
+    method.__signature__ = inspect.Signature([this, *parameters])
+
+
+def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Queue", _P], _T]:
+    def method(self: "Queue", /, *args: _P.args, **options: _P.kwargs) -> _T:
+        return self._link.run(call, self._link.handle, *args, **options)
+
+    _like(call, method)
+    return method
+
+
+def _awaitable(
+    call: _Call[_P, _T],
+) -> Callable[Concatenate["AsyncQueue", _P], Coroutine[Any, Any, _T]]:
+    async def method(self: "AsyncQueue", /, *args: _P.args, **options: _P.kwargs) -> _T:
+        return await self._link.run_async(call, self._link.handle, *args, **options)
+
+    _like(call, method)
+    return method
+
+
+class Queue:
+    """Rows that gain fields, each of which every task gets at least once. Thread-safe.
+
+    It opens the store's queue of that name, and makes it if `tasks` are given. An option that is
+    left out is whatever the queue has. New rows wait while it holds `max_bytes`, and a row that has
+    failed `max_tries` times, by default 5, is set aside.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        *,
+        tasks: Iterable[str] | None = None,
+        group_size: int | None = None,
+        max_bytes: int | str | None = None,
+        max_tries: int | None = None,
+    ) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"Expected a Store, not {type(store).__name__}.")
+        self.name = check_name("A queue's name", name)
+        names = None if tasks is None else check_names("tasks", tasks, protocol.MAX_TASKS)
+        if names == ():
+            raise ValueError("A queue needs at least one task.")
+        nbytes = None if max_bytes is None else arguments.size("max_bytes", max_bytes)
+        settings = protocol.Settings(
+            names,
+            _positive("group_size", group_size, protocol.MAX_ROWS),
+            _positive("max_bytes", nbytes, 1 << 62),
+            _positive("max_tries", max_tries, 1 << 62),
+        )
+        uid, *known = run_on(store, calls.open_queue, self.name, settings)
+        self._link = Link(store, Handle(self.name, uid, tuple(known)))
+
+    put = _blocking(calls.put)
+    get = _blocking(calls.get)
+    drop = _blocking(calls.drop)
+    failed = _blocking(calls.failed)
+    retry = _blocking(calls.retry)
+    finish = _blocking(calls.finish)
+    delete = _blocking(calls.delete)
+    stats = _blocking(calls.stats)
+
+    def take(
+        self,
+        task: str,
+        fields: Iterable[str],
+        *,
+        size: int = 64,
+        timeout: float | None = None,
+        sampler: Sampler | None = None,
+        framework: str | None = None,
+    ) -> Batch:
+        """The task's next `size` rows that have these fields; else Timeout, or Finished."""
+        return Taker(self._link, task, fields, size, timeout, sampler, framework).take()
+
+    def batches(
+        self,
+        task: str,
+        fields: Iterable[str],
+        *,
+        size: int = 64,
+        ack: bool = True,
+        timeout: float | None = None,
+        sampler: Sampler | None = None,
+        framework: str | None = None,
+    ) -> Batches:
+        """Batches until the queue is finished. With `ack`, asking for one acknowledges the last.
+
+        It is a torch IterableDataset. With DataLoader workers, the trainer calls `batch.ack()`.
+        """
+        return Batches(Taker(self._link, task, fields, size, timeout, sampler, framework), ack)
+
+    @property
+    def aio(self) -> "AsyncQueue":
+        """The same calls as coroutines."""
+        return AsyncQueue(self._link)
+
+    def close(self) -> None:
+        """Return the batches that this object holds. The queue and its rows stay."""
+        self._link.close()
+
+    def __enter__(self) -> "Queue":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _positive(name: str, value: int | None, limit: int) -> int | None:
+    return None if value is None else arguments.integer(name, value, 1, limit)
+
+
+class AsyncQueue:
+    """`queue.aio`. All of a loop's calls share one connection, and a wait takes no thread."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    put = _awaitable(calls.put)
+    get = _awaitable(calls.get)
+    drop = _awaitable(calls.drop)
+    failed = _awaitable(calls.failed)
+    retry = _awaitable(calls.retry)
+    finish = _awaitable(calls.finish)
+    delete = _awaitable(calls.delete)
+    stats = _awaitable(calls.stats)
+
+    async def take(
+        self,
+        task: str,
+        fields: Iterable[str],
+        *,
+        size: int = 64,
+        timeout: float | None = None,
+        sampler: Sampler | None = None,
+        framework: str | None = None,
+    ) -> AsyncBatch:
+        """As `Queue.take`. A call that is cancelled takes no rows."""
+        return await Taker(self._link, task, fields, size, timeout, sampler, framework).take_async()
+
+    def batches(
+        self,
+        task: str,
+        fields: Iterable[str],
+        *,
+        size: int = 64,
+        ack: bool = True,
+        timeout: float | None = None,
+        sampler: Sampler | None = None,
+        framework: str | None = None,
+    ) -> AsyncIterator[AsyncBatch]:
+        """As `Queue.batches`, with `async for`."""
+        taker = Taker(self._link, task, fields, size, timeout, sampler, framework)
+        return batches_async(taker, ack)

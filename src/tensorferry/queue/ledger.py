@@ -1,0 +1,300 @@
+"""One queue's rows: the fields that each has, and where it stands with each task. No I/O."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from tensorferry.errors import Finished, Missing
+from tensorferry.queue.index import IdSet
+from tensorferry.queue.protocol import DEFAULT_TRIES, MAX_FIELDS, Column, Label, Places, Settings
+from tensorferry.queue.records import Cell, Group, Pack, Row, Task
+from tensorferry.store.protocol import Invalid
+
+
+class Ledger:
+    """A call that raises has changed nothing. The caller deletes the packs in `garbage`."""
+
+    def __init__(self, settings: Settings, *, durable: bool = False) -> None:
+        self.settings = settings
+        self.tasks = {name: Task(1 << n) for n, name in enumerate(settings.tasks or ())}
+        self.rows: dict[int, Row] = {}
+        self.groups: dict[int, Group] = {}
+        self.packs: dict[int, Pack] = {}
+        self.aside = IdSet()
+        self.next_row = self.next_pack = self.nbytes = 0
+        self.finished = False
+        self.garbage: list[int] = []
+        # For a journal: rows that differ from its own, and packs that only its rows still name.
+        self.changed: set[int] | None = set() if durable else None
+        self.first_unsaved = 0
+        self.replaced: dict[int, list[Pack]] = {}
+        self._bits: dict[str, int] = {}
+        self._unfilled: dict[Label, dict[int, Group]] = {}
+
+    def mask(self, fields: Iterable[str]) -> int:
+        """A field that was never written has a bit that no row has."""
+        return sum({self._bits.get(field, 1 << MAX_FIELDS) for field in fields})
+
+    def check_new(self, grouped: bool) -> None:
+        if self.finished:
+            raise Finished("The queue has been finished, so it takes no new rows.")
+        if self.settings.group_size and not grouped:
+            raise Invalid("This queue has a group_size, so new rows need `groups`.")
+
+    def add(
+        self, columns: list[Column], first_pack: int, labels: Sequence[Label] | None, now: float
+    ) -> int:
+        """New rows, with consecutive ids. Returns the first."""
+        self.check_new(labels is not None)
+        self._learn(column.field for column in columns)
+        names, first = [column.field for column in columns], self.next_row
+        fields, owed = self.mask(names), (1 << len(self.tasks)) - 1
+        rows = [
+            Row(number, now, owed, dict(zip(names, cells, strict=True)), None, fields)
+            for number, cells in enumerate(self._cells(columns, first_pack), first)
+        ]
+        self.next_row += len(rows)
+        for row, label in zip(rows, labels or (), strict=False):
+            unfilled = self._unfilled.get(label)
+            self._join(row, next(iter(unfilled)) if unfilled else row.id, label)
+        self._enter(rows)
+        return first
+
+    def restore(self, row: Row, group: int | None, label: Label, joined: int) -> None:
+        """Take in a row from the journal, whose cells already count as their packs' users."""
+        self._learn(row.cells)
+        row.fields = self.mask(row.cells)
+        if group is not None:
+            self._join(row, group, label)
+            self._set_joined(self.groups[group], joined)
+        if row.aside:
+            self.aside.add(row.id)
+        self._enter([row])
+
+    def write(self, ids: list[int], columns: list[Column], first_pack: int) -> None:
+        """Add or replace fields. Rows that have gone are passed over."""
+        rows = self.find(ids)
+        self._learn(column.field for column in columns)
+        names = [column.field for column in columns]
+        fields = self.mask(names)
+        self._unlist(rows)
+        for number, cells in zip(ids, self._cells(columns, first_pack), strict=True):
+            if (row := self.rows.get(number)) is None:
+                self.let_go(cell.pack for cell in cells)
+                continue
+            for name, cell in zip(names, cells, strict=True):
+                old, row.cells[name] = row.cells.get(name), cell
+                if old and old.pack.saved:
+                    self.replaced.setdefault(number, []).append(old.pack)
+                elif old:
+                    self.let_go([old.pack])
+            row.fields |= fields
+        self._list(rows)
+
+    def find(self, ids: Iterable[int]) -> list[Row]:
+        """Those that are still here, once each."""
+        ids = dict.fromkeys(ids)
+        for number in (min(ids), max(ids)) if ids else ():
+            if not 0 <= number < self.next_row:
+                raise Invalid(f"The queue never issued the row id {number}.")
+        return list(filter(None, map(self.rows.get, ids)))
+
+    def locate(self, ids: list[int], fields: Sequence[str]) -> Places:
+        for number in itertools.filterfalse(self.rows.__contains__, ids):
+            raise Missing(f"The queue has no row {number}.")
+        rows = [self.rows[number] for number in ids]
+        try:
+            columns = [[row.cells[field] for row in rows] for field in fields]
+        except KeyError as error:
+            lacking = next(row.id for row in rows if error.args[0] not in row.cells)
+            raise Missing(f"Row {lacking} has no field {error.args[0]!r} yet.") from None
+        return Places(
+            ids,
+            [row.group.label if row.group else None for row in rows],
+            [[cell.pack.number for cell in column] for column in columns],
+            [[cell.index for cell in column] for column in columns],
+        )
+
+    def hand_out(self, task: Task, rows: list[Row]) -> None:
+        """The rows must be waiting for the task."""
+        for row in rows:
+            task.rows.remove(row.fields, row.id)
+            row.flying |= task.bit
+        task.flying += len(rows)
+        self._list_groups(rows)
+
+    def ack(self, task: Task, ids: Iterable[int]) -> None:
+        """The rows must be in flight for the task, or gone."""
+        rows = self._land(task, ids)
+        task.owed -= len(rows)
+        for row in rows:
+            row.owed &= ~task.bit
+            if row.aside:
+                self._mark_aside(row, row.aside & row.owed)
+        self._note(rows)
+        self._free([row for row in rows if not row.owed])
+
+    def give_back(self, task: Task, ids: Iterable[int], failed: Iterable[int]) -> None:
+        """One that has failed too often is set aside for all tasks: they may need its fields."""
+        rows = self._land(task, ids)
+        for row in rows:
+            if not row.aside & task.bit:
+                task.rows.add(row.fields, row.id)
+        self._list_groups(rows)
+        spent, blamed = [], self.find(failed)
+        for row in blamed:
+            row.tries = tries = row.tries or {}
+            tries[task.bit] = tries.get(task.bit, 0) + 1
+            if tries[task.bit] >= (self.settings.max_tries or DEFAULT_TRIES):
+                spent.append(row)
+        self._note(blamed)
+        self.set_aside(self._with_groups(spent), -1)
+
+    def set_aside(self, rows: list[Row], tasks: int) -> None:
+        self._unlist(rows)
+        for row in rows:
+            self._mark_aside(row, row.aside | row.owed & tasks)
+        self._list(rows)
+
+    def retry(self, ids: list[int]) -> None:
+        rows = [row for row in self._with_groups(self.find(ids)) if row.aside]
+        self._unlist(rows)
+        for row in rows:
+            self._mark_aside(row, 0)
+            row.tries = None
+        self._list(rows)
+
+    def drop(self, ids: list[int]) -> None:
+        """A dropped row leaves a place in its group, which a new row may take."""
+        rows = self.find(ids)
+        self._unlist(rows)
+        for row in rows:
+            for task in self.tasks.values():
+                task.owed -= bool(row.owed & task.bit)
+                task.flying -= bool(row.flying & task.bit)
+            self._mark_aside(row, 0)
+            if row.group:
+                self._set_joined(row.group, row.group.joined - 1)
+        self._free(rows)
+        self._list_groups(rows)
+        if self.settings.group_size:
+            self._note(self._with_groups([row for row in rows if row.group]))
+
+    def let_go(self, packs: Iterable[Pack]) -> None:
+        for pack in packs:
+            pack.users -= 1
+            if not pack.users:
+                del self.packs[pack.number]
+                self.nbytes -= pack.nbytes
+                self.garbage.append(pack.number)
+
+    def _learn(self, fields: Iterable[str]) -> None:
+        new = [field for field in fields if field not in self._bits]
+        if len(self._bits) + len(new) > MAX_FIELDS:
+            raise Invalid(f"A queue has at most {MAX_FIELDS:,} distinct fields.")
+        for field in new:
+            self._bits[field] = 1 << len(self._bits)
+
+    def _cells(self, columns: list[Column], first_pack: int) -> Iterator[tuple[Cell, ...]]:
+        """Takes in the packs, and gives each row's cells."""
+        numbers, table = itertools.count(first_pack), []
+        for column in columns:
+            cells: list[Cell] = []
+            for count, nbytes, number in zip(column.counts, column.sizes, numbers, strict=False):
+                pack = self.packs[number] = Pack(number, nbytes, count)
+                self.nbytes += nbytes
+                lengths = column.lengths[len(cells) : len(cells) + count]
+                cells += map(Cell, itertools.repeat(pack), range(count), lengths)
+            table.append(cells)
+        return zip(*table, strict=True)
+
+    def _enter(self, rows: list[Row]) -> None:
+        self.rows.update((row.id, row) for row in rows)
+        for task in self.tasks.values():
+            task.owed += sum(1 for row in rows if row.owed & task.bit)
+        self._list(rows)
+
+    def _land(self, task: Task, ids: Iterable[int]) -> list[Row]:
+        rows = list(filter(None, map(self.rows.get, ids)))
+        for row in rows:
+            row.flying &= ~task.bit
+        task.flying -= len(rows)
+        return rows
+
+    def _free(self, rows: list[Row]) -> None:
+        self._note(rows)
+        for row in rows:
+            del self.rows[row.id]
+            if self.replaced:
+                self.let_go(self.replaced.pop(row.id, ()))
+            if self.changed and row.id >= self.first_unsaved:
+                self.changed.discard(row.id)
+            if group := row.group:
+                del group.members[row.id]
+                if not group.members:
+                    self._set_joined(group, -1)
+                    del self.groups[group.number]
+        self.let_go([cell.pack for row in rows for cell in row.cells.values()])
+
+    def _note(self, rows: list[Row]) -> None:
+        if self.changed is not None:
+            self.changed.update(row.id for row in rows)
+
+    def _mark_aside(self, row: Row, tasks: int) -> None:
+        if bool(tasks) != bool(row.aside):
+            (self.aside.add if tasks else self.aside.remove)(row.id)
+        row.aside = tasks
+
+    def _unlist(self, rows: list[Row]) -> None:
+        """Take rows out of the tasks' indexes, so that they can change. `_list` puts them back."""
+        for task in self.tasks.values():
+            for row in rows:
+                if row.owed & ~row.flying & ~row.aside & task.bit:
+                    task.rows.remove(row.fields, row.id)
+
+    def _list(self, rows: list[Row]) -> None:
+        for task in self.tasks.values():
+            for row in rows:
+                if row.owed & ~row.flying & ~row.aside & task.bit:
+                    task.rows.add(row.fields, row.id)
+        self._list_groups(rows)
+        self._note(rows)
+
+    def _list_groups(self, rows: list[Row]) -> None:
+        if not self.settings.group_size:
+            return
+        for group in _groups_of(rows):
+            tasks, fields = -(len(group.members) == self.settings.group_size), -1
+            for row in map(self.rows.__getitem__, group.members) if tasks else ():
+                tasks &= row.owed & ~row.flying & ~row.aside
+                fields &= row.fields
+            for task in self.tasks.values():
+                if group.listed_for & task.bit:
+                    task.groups.remove(group.listed_fields, group.number)
+                if tasks & task.bit:
+                    task.groups.add(fields, group.number)
+            group.listed_for, group.listed_fields = tasks, fields
+
+    def _with_groups(self, rows: list[Row]) -> list[Row]:
+        members = [self.rows[number] for group in _groups_of(rows) for number in group.members]
+        return members + [row for row in rows if not row.group]
+
+    def _join(self, row: Row, number: int, label: Label) -> None:
+        row.group = group = self.groups.get(number) or Group(number, label, {})
+        self.groups[number] = group
+        group.members[row.id] = None
+        self._set_joined(group, group.joined + 1)
+
+    def _set_joined(self, group: Group, joined: int) -> None:
+        """-1 closes it for good."""
+        group.joined = joined
+        unfilled = self._unfilled.setdefault(group.label, {})
+        if joined in (-1, self.settings.group_size):
+            unfilled.pop(group.number, None)
+        else:
+            unfilled[group.number] = group
+        if not unfilled:
+            del self._unfilled[group.label]
+
+
+def _groups_of(rows: list[Row]) -> Iterable[Group]:
+    return {row.group.number: row.group for row in rows if row.group}.values()

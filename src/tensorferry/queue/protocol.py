@@ -1,0 +1,187 @@
+"""What a queue's client and its node say to each other, and the limits on it.
+
+No message carries a field's value. Those lie in *packs*, which are plain values of the store.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from tensorferry.store.protocol import MAX_BATCH, Release, Request, Seconds
+
+MAX_NAME_BYTES = 128
+MAX_TASKS = 64
+MAX_FIELDS = 1024
+MAX_ROWS = 1 << 17  # Of one call or one step.
+MAX_WRITTEN = 1 << 20  # Rows times fields.
+MAX_READ = MAX_BATCH
+MAX_RANKS = 1 << 16
+MAX_BACKLOG = 1 << 24
+DEFAULT_TRIES = 5
+PACK_PREFIX = ".queue/"
+
+Label = int | str | None  # A group's id.
+_Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_BYTES)]
+_Names = Annotated[tuple[_Name, ...], msgspec.Meta(max_length=MAX_FIELDS)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+_Rows = Annotated[list[int], msgspec.Meta(max_length=MAX_ROWS)]
+
+
+def pack_key(uid: str, number: int) -> str:
+    return f"{PACK_PREFIX}{uid}/{number}"
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Part of a message."""
+
+
+class Settings(Record, frozen=True):
+    """None stands for whatever the queue has, or else for the default."""
+
+    tasks: Annotated[tuple[_Name, ...], msgspec.Meta(min_length=1, max_length=MAX_TASKS)] | None
+    group_size: _Positive | None = None
+    max_bytes: _Positive | None = None
+    max_tries: _Positive | None = None
+
+
+class Want(Record, frozen=True):
+    """A kind of batch. All the ranks of a step want the same."""
+
+    task: _Name
+    fields: _Names
+    size: _Positive
+    groups: bool = False
+    dp_size: _Ranks = 1
+    replicas: _Ranks = 1
+    balance_by: _Name | None = None
+    drop_last: bool = False
+
+
+class Asker(Record, frozen=True):
+    """`consumer` tells a rank's replicas apart. A DataLoader's workers share their trainer's.
+
+    A worker's `turn` is its loader's name and a count, since a loader's steps go out in order.
+    """
+
+    holder: int
+    consumer: int
+    rank: _Count = 0
+    turn: tuple[_Name, int] | None = None
+
+
+class Column(Record, frozen=True):
+    """One field of a write: its packs' rows and bytes, and each row's length."""
+
+    field: _Name
+    counts: list[_Positive]
+    sizes: list[_Positive]
+    lengths: list[_Count]
+
+
+class Places(Record, frozen=True):
+    """Where values lie: for each field and row, the number of a pack and an index within it."""
+
+    rows: list[int]
+    groups: list[Label]
+    packs: list[list[int]]
+    indexes: list[list[int]]
+
+
+class Open(Request, frozen=True):
+    """Answered by the queue's uid, which no other has had, and its tasks."""
+
+    name: _Name
+    settings: Settings
+
+
+class Join(Request, frozen=True):
+    """Answered by a new *holder* of batches, which ends with this connection."""
+
+
+class Abandon(Release, frozen=True):
+    """Undoes the Admit, or the holder's Take, that has this id."""
+
+    holder: int | None = None
+
+
+class Settle(Request, frozen=True):
+    """Acknowledges or returns a Take's batch. `failed` are the rows to blame, and None is all."""
+
+    holder: int
+    take: int
+    ack: bool
+    failed: _Rows | None = None
+
+
+class Claim(Request, frozen=True):
+    """Moves a Take's batch to another holder, for whom it has this request's id."""
+
+    holder: int
+    take: int
+    new_holder: int
+
+
+class OnQueue(Request, frozen=True):
+    name: _Name
+    uid: _Name
+
+
+class Admit(OnQueue, frozen=True):
+    """Answered by the first of `packs` numbers, whose keys last until Append or this connection."""
+
+    packs: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH)]
+    nbytes: _Count
+    new_rows: _Count | None  # None for fields of rows that exist.
+    grouped: bool
+    timeout: Seconds
+
+
+class Append(OnQueue, frozen=True):
+    """Follows the Admit with this id. Answered by the first new row's id."""
+
+    columns: Annotated[list[Column], msgspec.Meta(min_length=1, max_length=MAX_FIELDS)]
+    rows: _Rows | None
+    groups: list[int | _Name] | None
+
+
+class Take(OnQueue, frozen=True):
+    """Answered by Places, whose packs stay until the batch is settled."""
+
+    want: Want
+    asker: Asker
+    timeout: Seconds
+
+
+class Locate(OnQueue, frozen=True):
+    """Answered by Places, whose packs may go at any time."""
+
+    rows: _Rows
+    fields: _Names
+
+
+class Drop(OnQueue, frozen=True):
+    rows: _Rows
+
+
+class Retry(OnQueue, frozen=True):
+    rows: _Rows
+
+
+class ListAside(OnQueue, frozen=True):
+    """Answered by the first MAX_ROWS rows after `after` that are set aside."""
+
+    after: int
+
+
+class Finish(OnQueue, frozen=True):
+    pass
+
+
+class Destroy(OnQueue, frozen=True):
+    pass
+
+
+class Describe(OnQueue, frozen=True):
+    pass

@@ -1,0 +1,57 @@
+"""What a ledger is made of. There are millions of these, so the garbage collector skips them."""
+
+import msgspec
+
+from tensorferry.queue.index import Index
+from tensorferry.queue.protocol import Label
+
+
+class Pack(msgspec.Struct, gc=False):
+    """A store value that holds one field of some rows. It goes with the last of its users."""
+
+    number: int
+    nbytes: int
+    users: int = 0
+    saved: bool = False  # Whether a row on disk may name it.
+
+
+class Cell(msgspec.Struct, gc=False):
+    pack: Pack
+    index: int
+    length: int
+
+
+class Group(msgspec.Struct, gc=False):
+    """Rows with one label. Once it is full, that label starts another."""
+
+    number: int  # The id of its first row.
+    label: Label
+    members: dict[int, None]
+    joined: int = 0  # Members, and those that every task has acknowledged.
+    listed_for: int = 0  # The tasks that wait for all of it, and
+    listed_fields: int = 0  # the fields that all of it has.
+
+
+class Row(msgspec.Struct, gc=False):
+    """`fields` is a mask of fields. `owed`, `flying` and `aside` are masks of tasks."""
+
+    id: int
+    born: float
+    owed: int
+    cells: dict[str, Cell]
+    group: Group | None = None
+    fields: int = 0
+    flying: int = 0
+    aside: int = 0
+    tries: dict[int, int] | None = None  # Failures, by the task's bit.
+
+
+class Task:
+    """A row that it is owed is waiting, in flight, or set aside."""
+
+    def __init__(self, bit: int) -> None:
+        self.bit = bit
+        self.rows = Index()  # Those that wait.
+        self.groups = Index()  # Those that are whole, and all waiting.
+        self.flying = 0
+        self.owed = 0

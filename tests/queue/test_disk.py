@@ -1,0 +1,135 @@
+import pathlib
+import shutil
+import sqlite3
+
+import numpy as np
+import pytest
+
+from tensorferry import (
+    Aborted,
+    Corrupt,
+    Finished,
+    Missing,
+    Queue,
+    Store,
+    StoreFull,
+    Unavailable,
+)
+from tests.queue.workers import figures, payload, take
+from tests.support import eventually
+
+FIXTURE = pathlib.Path(__file__).parent / "fixtures/format-1"
+
+
+@pytest.fixture
+def restartable(serve, closing, tmp_path, transport):
+    """A store, and what kills its node and starts another."""
+
+    def start():
+        nodes.append(serve("--dir", tmp_path / "d", listen=str(tmp_path / "s"), capacity="4MiB"))
+
+    def restart():
+        nodes[-1].kill()
+        nodes[-1].wait(30)
+        start()
+
+    nodes = []
+    start()
+    return closing(Store(nodes[0].address, transport=transport)), restart
+
+
+def test_rows_fields_and_acks_from_before_a_flush_survive_a_kill(restartable):
+    store, restart = restartable
+    queue = Queue(store, "'; DROP TABLE rows; --", tasks=["t", "u"], group_size=2, max_tries=2)
+    rows = []
+    for first in range(0, 400, 40):  # Twice what its memory holds.
+        numbers = range(first, first + 40)
+        rows += queue.put({"x": list(map(payload, numbers))}, groups=[n // 2 for n in numbers])
+    store.flush()
+    take(queue, 4).ack()
+    take(queue, 2, task="u").ack()
+    queue.drop(rows[-1:])
+    for failed in (rows[4:8], rows[4:6]):
+        take(queue, 4).release(failed=failed)
+    held = take(queue, 2)
+    queue.put({"y": ["late"]}, rows=rows[8:9])
+    store.flush()
+    unflushed = queue.put({"x": [0, 1]}, groups=[-1, -1])
+    lost = Queue(store, "lost", tasks=["t"])
+    restart()
+
+    with pytest.raises(Aborted):
+        held.ack()
+    with pytest.raises(Missing, match="restarted"):
+        lost.put({"x": [0]})
+    assert (figures(queue), figures(queue, "u"), queue.failed()) == ((393, 0), (395, 0), rows[4:6])
+    assert take(queue, 1, ["y"], "u")["y"] == ["late"]
+    take(queue, 2).release()
+    assert queue.failed() == rows[4:8]
+    [new] = queue.put({"x": [payload(399)]}, groups=[199])
+    assert new > max(unflushed)
+    batch = take(queue, 392, groups=True)
+    assert batch.rows == [*rows[8:-1], new]
+    assert all(map(np.array_equal, batch["x"], map(payload, range(8, 400))))
+
+
+@pytest.mark.parametrize("transport", ["shm"])
+def test_changes_after_the_flush_take_no_flushed_field_with_them(restartable):
+    store, restart = restartable
+    queue, deleted = (Queue(store, name, tasks=["t"]) for name in ("q", "deleted"))
+    deleted.put({"x": [0]})
+    queue.put({"x": [np.ones(100_000)]})
+    rows = queue.put({"x": ["flushed"]})
+    store.flush()
+    deleted.delete()
+    store.flush()
+    queue.put({"x": ["replaced"]}, rows=rows)
+    take(queue, 1).ack()
+    eventually(lambda: store.stats()["disk_used"] < 100_000, 30)
+    issued = []
+    for _ in range(2):
+        issued += queue.put({"x": [0]})
+        restart()
+    assert (list(store.stats()["queues"]), len(store.keys())) == (["q"], 1)
+    assert (queue.get(rows, ["x"]), figures(queue)) == ({"x": ["flushed"]}, (1, 0))
+    queue.put({"x": ["replaced"]}, rows=rows)
+    store.flush()
+    assert len(store.keys()) == 1
+    assert issued[0] < issued[1] < queue.put({"x": [0]})[0]
+
+
+def test_what_a_failed_flush_missed_is_saved_by_a_clean_stop(tmp_path, embedded):
+    with Store(dir=tmp_path, disk_capacity="1MiB") as store:
+        queue = Queue(store, "q", tasks=["t"])
+        queue.put({"x": [0, 1]})
+        queue.finish()
+        store.set("too large", np.ones(1 << 20))
+        with pytest.raises(StoreFull):
+            store.flush()
+    queue = Queue(embedded(dir=tmp_path), "q")
+    assert take(queue, 64)["x"] == [0, 1]
+
+
+def test_format_1_still_opens(tmp_path, embedded):
+    shutil.copytree(FIXTURE, tmp_path / "d")
+    queue = Queue(embedded(dir=tmp_path / "d"), "train", tasks=["reward", "update"], group_size=2)
+    assert (queue.failed(), figures(queue, "reward")) == ([2, 3], (0, 0))
+    with take(queue, 4, ["tokens", "answer", "reward"], "update", groups=True) as batch:
+        assert (batch.rows, batch.groups) == ([0, 1], ["a", "a"])
+        assert [tokens.tolist() for tokens in batch["tokens"]] == [[0], [0, 1]]
+        assert (batch["answer"], batch["reward"]) == (["w", "x"], [0.5, 1.5])
+    with pytest.raises(Finished):
+        take(queue, 2, task="update")
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [("PRAGMA user_version = 2", Unavailable), ("UPDATE rows SET state = x'00'", Corrupt)],
+)
+def test_a_later_or_damaged_journal_is_refused(tmp_path, change, error):
+    shutil.copytree(FIXTURE, tmp_path / "d")
+    db = sqlite3.connect(tmp_path / "d/queues.sqlite")
+    db.executescript(change)
+    db.close()
+    with pytest.raises(error, match=r"queues\.sqlite"):
+        Store(dir=tmp_path / "d")
