@@ -54,7 +54,9 @@ class _Figures(Collector):
             yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[figure])
         for figure, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"tensorferry_{figure}", meaning, stats[figure])
-        queues = {(name,): queue for name, queue in stats["queues"].items()}
+        queues: dict[tuple[str, ...], Any] = {
+            (name,): queue for name, queue in stats["queues"].items()
+        }
         tasks = {(*q, name): task for q in queues for name, task in queues[q]["tasks"].items()}
         for gauges, labels, series in [
             (_QUEUE_GAUGES, ["queue"], queues),
