@@ -62,7 +62,7 @@ class _Figures(Collector):
             (_QUEUE_GAUGES, ["queue"], queues),
             (_TASK_GAUGES, ["queue", "task"], tasks),
         ]:
-            for figure, (name, meaning) in gauges.items():
+            for figure, (name, meaning) in gauges.items() if series else ():
                 family = GaugeMetricFamily(f"tensorferry_queue_{name}", meaning, labels=labels)
                 for values, figures in series.items():
                     family.add_metric(values, figures[figure])
