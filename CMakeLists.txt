@@ -8,6 +8,7 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   native/copy.cpp
   native/dlpack.cpp
+  native/gather.cpp
   native/lookup.cpp
   native/mapping.cpp
   native/module.cpp

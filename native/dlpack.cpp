@@ -46,18 +46,19 @@ void release(Managed* managed) {
   delete static_cast<Export*>(managed->context);
 }
 
-nb::object make_capsule(nb::object array, uint8_t code) {
-  Buffer buffer(array);
+// Strides are in elements.
+nb::object wrap(nb::object owner, void* data, nb::dlpack::device device, nb::dlpack::dtype dtype,
+                std::vector<int64_t> shape, std::vector<int64_t> strides) {
+  if (shape.size() != strides.size()) throw std::invalid_argument("each axis needs one stride");
   auto result = std::make_unique<Export>();
-  result->owner = array;
-  result->shape.assign(buffer.shape, buffer.shape + buffer.ndim);
-  result->strides.assign(buffer.strides, buffer.strides + buffer.ndim);
-  for (int64_t& stride : result->strides) stride /= buffer.itemsize;
+  result->owner = std::move(owner);
+  result->shape = std::move(shape);
+  result->strides = std::move(strides);
   auto& tensor = result->managed.tensor;
-  tensor.data = buffer.buf;
-  tensor.device = {nb::device::cpu::value, 0};
-  tensor.ndim = buffer.ndim;
-  tensor.dtype = {code, static_cast<uint8_t>(8 * buffer.itemsize), 1};
+  tensor.data = data;
+  tensor.device = device;
+  tensor.ndim = result->shape.size();
+  tensor.dtype = dtype;
   tensor.shape = result->shape.data();
   tensor.strides = result->strides.data();
   result->managed.context = result.get();
@@ -71,11 +72,28 @@ nb::object make_capsule(nb::object array, uint8_t code) {
   return nb::steal(capsule);
 }
 
+nb::object make_capsule(nb::object array, uint8_t code) {
+  Buffer buffer(array);
+  std::vector<int64_t> strides(buffer.strides, buffer.strides + buffer.ndim);
+  for (int64_t& stride : strides) stride /= buffer.itemsize;
+  return wrap(array, buffer.buf, {nb::device::cpu::value, 0},
+              {code, static_cast<uint8_t>(8 * buffer.itemsize), 1},
+              {buffer.shape, buffer.shape + buffer.ndim}, std::move(strides));
+}
+
+nb::object make_cuda_capsule(nb::object owner, uintptr_t address, int32_t device, uint8_t code,
+                             uint8_t bits, std::vector<int64_t> shape,
+                             std::vector<int64_t> strides) {
+  return wrap(std::move(owner), reinterpret_cast<void*>(address), {nb::device::cuda::value, device},
+              {code, bits, 1}, std::move(shape), std::move(strides));
+}
+
 }  // namespace
 
 void bind_dlpack(nb::module_& module) {
   module.def("describe_capsule", describe);
   module.def("make_capsule", make_capsule);
+  module.def("make_cuda_capsule", make_cuda_capsule);
   module.def("address_of",
              [](nb::handle array) { return reinterpret_cast<uintptr_t>(Buffer(array).buf); });
 }

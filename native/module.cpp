@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "buffer.h"
+#include "gather.h"
 #include "move.h"
 #include "pool.h"
 #include "unlocked.h"
@@ -85,6 +86,21 @@ void require_same_size(const Walk& source, const Walk& destination) {
     throw std::invalid_argument("the plan's source and destination differ in size");
 }
 
+nb::tuple gather_table(const Walk& source, const Walk& destination) {
+  require_same_size(source, destination);
+  GatherTable table(source, destination);
+  nb::ndarray<nb::numpy, int64_t> words(table.words.data(), {table.words.size()});
+  return nb::make_tuple(words.cast(nb::rv_policy::copy), table.tiles);
+}
+
+std::vector<std::pair<int64_t, int64_t>> spans_of(const Walk& walk, size_t limit) {
+  std::vector<std::pair<int64_t, int64_t>> spans;
+  Cursor cursor(walk, 0, walk.nbytes());
+  for (Span span; spans.size() < limit && (span = cursor.take()).nbytes;)
+    spans.emplace_back(span.address, span.nbytes);
+  return spans;
+}
+
 void translate_errno(const std::exception_ptr& failure, void*) {
   try {
     std::rethrow_exception(failure);
@@ -110,13 +126,8 @@ NB_MODULE(_native, module) {
       .def_static("over", walk_over)
       .def_static("extents", walk_extents)
       .def_prop_ro("nbytes", &Walk::nbytes)
-      .def("spans", [](const Walk& walk) {
-        std::vector<std::pair<int64_t, int64_t>> spans;
-        Cursor cursor(walk, 0, walk.nbytes());
-        for (Span span; (span = cursor.take()).nbytes;)
-          spans.emplace_back(span.address, span.nbytes);
-        return spans;
-      });
+      .def("part", &Walk::part)
+      .def("spans", spans_of, "limit"_a = SIZE_MAX);
 
   // `close` keeps the GIL: it waits only for writers, which never need it.
   nb::class_<Gate>(module, "Gate")
@@ -125,6 +136,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("closed", &Gate::closed);
 
   module.def("join", join);
+  module.def("gather_table", gather_table);
   module.def("copy_threads", copy_threads);
   module.def("has_streaming_stores", has_streaming_stores);
   module.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });

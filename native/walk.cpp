@@ -52,11 +52,25 @@ void Walk::add(Pieces pieces, const std::vector<int64_t>& region_ids,
   groups_.push_back(std::move(pieces));
 }
 
+Walk Walk::part(int64_t begin, int64_t nbytes) const {
+  require(begin >= 0 && nbytes >= 0 && plus(begin, nbytes) <= this->nbytes(),
+          "the plan's source and destination differ in size");
+  Walk part;
+  if (nbytes == 0) return part;
+  size_t group = std::upper_bound(ends_.begin(), ends_.end(), begin) - ends_.begin();
+  part.skipped_ = begin - start_of(group);
+  for (; part.nbytes() < nbytes; ++group) {
+    part.groups_.push_back(groups_[group]);
+    part.ends_.push_back(std::min(ends_[group] - begin, nbytes));
+  }
+  return part;
+}
+
 Cursor::Cursor(const Walk& walk, int64_t begin, int64_t end) : walk_(walk), left_(end - begin) {
   if (left_ == 0) return;
   const auto& ends = walk.ends_;
   size_t group = std::upper_bound(ends.begin(), ends.end(), begin) - ends.begin();
-  seek(group, begin - (group ? ends[group - 1] : 0));
+  seek(group, begin - walk.start_of(group));
 }
 
 void Cursor::seek(size_t group, int64_t position) {

@@ -32,11 +32,19 @@ class Walk {
   // unless every piece lies inside its region, so a Walk is safe to build from a peer's numbers.
   void add(Pieces pieces, const std::vector<int64_t>& region_ids, const std::vector<Span>& regions);
   int64_t nbytes() const { return ends_.empty() ? 0 : ends_.back(); }
+  // The same stream, cut down to `nbytes` from `begin`. Nothing can be added to it.
+  Walk part(int64_t begin, int64_t nbytes) const;
+
+  const Pieces& group(size_t number) const { return groups_[number]; }
+  // The stream positions of a group. In a part, the first may start before 0.
+  int64_t start_of(size_t number) const { return number ? ends_[number - 1] : -skipped_; }
+  int64_t end_of(size_t number) const { return ends_[number]; }
 
  private:
   friend class Cursor;
   std::vector<Pieces> groups_;
   std::vector<int64_t> ends_;  // the stream position at which each group ends
+  int64_t skipped_ = 0;        // of the first group
 };
 
 // Reads the part [begin, end) of a Walk's stream.

@@ -4,7 +4,9 @@ import os
 import hypothesis
 import pytest
 
+from tensorferry import cuda
 from tensorferry.cli.worker import Worker
+from tests.cuda import machine
 from tests.support import ROOT
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -15,9 +17,56 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
-@pytest.fixture(params=["shm", "process", "tcp"])
-def transport(request):
-    return request.param
+# The hand-off's suite runs with pools on a GPU too. On the double, most of that is left to
+# `make test-slow`, since each process takes a second to compile the kernel.
+_SLOW = pytest.mark.slow
+_TRANSPORTS = [
+    "shm",
+    "process",
+    "tcp",
+    pytest.param("cuda-ipc double", marks=_SLOW),
+    pytest.param("tcp double", marks=_SLOW),
+    pytest.param("cuda-ipc real", marks=pytest.mark.gpu),
+    pytest.param("tcp real", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=_TRANSPORTS)
+def transport(request, monkeypatch):
+    name, _, kind = request.param.partition(" ")
+    if kind:
+        if marker := request.node.get_closest_marker("host_only"):
+            pytest.skip(*marker.args)
+        request.getfixturevalue(f"{kind}_gpu")
+        monkeypatch.setenv(machine.ON_GPU, "1")
+    return name
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """CUDA's runtime: on the double in `make test`, and on a GPU in `make test-gpu`."""
+    return request.getfixturevalue(f"{request.param}_gpu")
+
+
+@pytest.fixture
+def real_gpu():
+    return machine.require_real()
+
+
+@pytest.fixture
+def double_gpu(double_folder, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(double_folder), prepend=os.pathsep)
+    return cuda.runtime()
+
+
+@pytest.fixture(scope="session")
+def double_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("double")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        machine.load_double(folder)
+    return folder
 
 
 @pytest.fixture

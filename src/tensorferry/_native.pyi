@@ -30,7 +30,8 @@ class Walk:
     def extents(memory: NDArray[Any], offsets: Sequence[int], sizes: Sequence[int], /) -> Walk: ...
     @property
     def nbytes(self) -> int: ...
-    def spans(self) -> list[tuple[int, int]]:
+    def part(self, begin: int, nbytes: int, /) -> Walk: ...
+    def spans(self, limit: int = ...) -> list[tuple[int, int]]:
         """Each contiguous (address, size), in order, with adjacent pieces merged."""
 
 class Gate:
@@ -45,6 +46,9 @@ def copy(source: Walk, destination: Walk, gate: Gate, portable: bool = False) ->
 def read_process(pid: int, source: Walk, destination: Walk, gate: Gate, /) -> None: ...
 def send(socket: int, source: Walk, /) -> None: ...
 def receive(socket: int, destination: Walk, gate: Gate, /) -> None: ...
+def gather_table(source: Walk, destination: Walk, /) -> tuple[_Numbers, int]:
+    """The table that cuda/gather.cu takes, and its number of tiles."""
+
 def join(buffers: list[Any], /) -> bytes: ...
 def copy_threads() -> int: ...
 def has_streaming_stores() -> bool: ...
@@ -63,6 +67,18 @@ def describe_capsule(capsule: object, /) -> tuple[int, int, int, list[int], list
 
 def make_capsule(array: NDArray[Any], code: int, /) -> object:
     """A DLPack capsule that keeps the array alive. Its strides must be whole elements."""
+
+def make_cuda_capsule(
+    owner: object,
+    address: int,
+    device: int,
+    code: int,
+    bits: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    /,
+) -> object:
+    """A DLPack capsule of GPU memory that keeps `owner` alive. Strides are in elements."""
 
 def address_of(array: NDArray[Any], /) -> int: ...
 

@@ -46,6 +46,7 @@ def test_differing_tokens_fail_the_demo(monkeypatch):
         (["--prompt-file", "latin.txt"], "latin.txt is not UTF-8"),
         (["--prompt-file", "absent.txt"], "absent.txt"),
         (["--transport", "pigeon"], "Unknown transport 'pigeon'"),
+        (["--device", "tpu"], "--device must be"),
         (["--new-tokens", "0"], "new-tokens"),
         (["--prompt", ""], "empty"),
         (["--new-tokens", "8000"], "context of 8,192"),

@@ -13,7 +13,10 @@ def test_doctor_tries_each_transport_and_gives_reasons():
     assert done.returncode == 0
     assert transports["shm"] == transports["tcp"] == {"works": True, "reason": None}
     assert transports["process"]["works"] or "ptrace_scope" in transports["process"]["reason"]
-    assert all(transports[name]["reason"] for name in ("rdma", "cuda-ipc"))
+    assert transports["rdma"]["reason"]
+    assert (
+        transports["cuda-ipc"]["works"] or "CUDA cannot start" in transports["cuda-ipc"]["reason"]
+    )
 
 
 def test_doctor_checks_an_address_and_its_token():
@@ -28,7 +31,8 @@ def test_doctor_checks_an_address_and_its_token():
 def test_bench_reports_each_transport_beside_the_limit():
     done = run_cli("bench", "--rounds", 1, "--json")
     assert done.returncode == 0, done.stderr
-    rows = {(row["workload"], row["transport"]): row for row in json.loads(done.stdout)["results"]}
+    on_host = [row for row in json.loads(done.stdout)["results"] if row["device"] == "cpu"]
+    rows = {(row["workload"], row["transport"]): row for row in on_host}
     assert len(rows) == 6
     row = rows["KV", "shm"]
     assert row["nbytes"] == 256 << 20

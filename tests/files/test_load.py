@@ -62,7 +62,7 @@ def test_the_mapping_describes_tensors_and_they_outlive_it(tmp_path, mmap):
     assert tensor.add_(1).sum() == 21
     assert load(path)["w"].sum() == 15
     with pytest.raises(Unavailable):
-        load(path, device="cuda:0")
+        load(path, device="cuda:99")
 
 
 @pytest.mark.parametrize("named", ["folder", "index", "folder without an index"])

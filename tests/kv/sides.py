@@ -1,5 +1,6 @@
 """A prefill or decode worker for tests, in this process or a Worker, with a plain numpy oracle."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -11,6 +12,7 @@ import numpy as np
 from tensorferry import KVEndpoint, KVLayout, PagedCache
 from tensorferry.tensors.dtypes import numpy_dtype
 from tensorferry.transfer import shared_memory
+from tests.cuda.machine import ON_GPU, Mirrored
 from tests.support import random_bits
 
 SENTINEL = 0xEE
@@ -32,6 +34,7 @@ class Spec:
     order: tuple = (0, 2, 1, 3)
     scales: str | None = None
     shared: bool | None = None
+    gpu: bool | None = None
     endpoint: dict = dataclasses.field(default_factory=dict)
 
 
@@ -94,17 +97,35 @@ class Side:
         self.layouts = [
             dataclasses.replace(spec.layout, tp_size=spec.tp, tp_rank=r) for r in range(spec.tp)
         ]
+        gpu = ON_GPU in os.environ if spec.gpu is None else spec.gpu
         shared = spec.transport in (None, "shm") if spec.shared is None else spec.shared
-        self.pools = [pool(spec, layout, shared) for layout in self.layouts]
+        self._pools = [pool(spec, layout, shared and not gpu) for layout in self.layouts]
+        self.mirrors = []  # With a GPU, `_pools` is the host's copy of these.
         self.endpoints = [
-            KVEndpoint(
-                PagedCache(layout, **{n: a[..., 0] if "sc" in n else a for n, a in arrays.items()}),
-                transport=spec.transport,
-                **spec.endpoint,
-            )
-            for layout, arrays in zip(self.layouts, self.pools, strict=True)
+            KVEndpoint(self._cache(layout, arrays, gpu), transport=spec.transport, **spec.endpoint)
+            for layout, arrays in zip(self.layouts, self._pools, strict=True)
         ]
         self.endpoint = self.endpoints[0]
+
+    def _cache(self, layout, arrays, gpu):
+        tensors = {name: a[..., 0] if "scales" in name else a for name, a in arrays.items()}
+        for name in tensors if gpu else ():
+            self.mirrors.append(Mirrored(arrays[name].base))
+            tensors[name] = self.mirrors[-1].like(tensors[name])
+        return PagedCache(layout, **tensors)
+
+    @property
+    def pools(self):
+        for mirror in self.mirrors:
+            mirror.pull()
+        return self._pools
+
+    @contextlib.contextmanager
+    def editing(self, stream=None):
+        """With a stream, the changes are only queued on it."""
+        yield self.pools
+        for mirror in self.mirrors:
+            mirror.push(stream)
 
     def __enter__(self):
         return self
@@ -127,14 +148,15 @@ class Side:
         self.links = [endpoint.connect(addresses) for endpoint in self.endpoints]
         self.link = self.links[0]
 
-    def compute(self, request, table=SOURCE, tokens=TOKENS):
+    def compute(self, request, table=SOURCE, tokens=TOKENS, stream=None):
         computed = model_cache(self.spec, request, tokens)
-        for layout, arrays in zip(self.layouts, self.pools, strict=True):
-            place(arrays, layout, computed, table, range(tokens))
+        with self.editing(stream) as pools:
+            for layout, arrays in zip(self.layouts, pools, strict=True):
+                place(arrays, layout, computed, table, range(tokens))
 
-    def wipe(self):
-        for arrays in self.pools:
-            for array in arrays.values():
+    def wipe(self, stream=None):
+        with self.editing(stream) as pools:
+            for array in (array for arrays in pools for array in arrays.values()):
                 array.view(f"u{array.itemsize}")[...] = int("EE" * array.itemsize, 16)
 
     def holds(self, *requests):

@@ -135,7 +135,7 @@ def write(table, start=0, end=4, layer=None):
     return frame(messages.Write(1, selection, layer))
 
 
-def test_a_sender_that_announces_impossible_blocks_is_dropped(here, there, impostor, transport):
+def test_a_sender_that_announces_impossible_blocks_is_dropped(transport, here, there, impostor):
     decode = there(transport)
     decode.call("expect", "r")
     wrong = [write([16]), write([-1]), write([0], end=5), write([0], start=-1), write([0], layer=4)]

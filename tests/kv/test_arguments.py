@@ -134,7 +134,7 @@ def test_other_wrong_arguments_are_named(here):
     ]:
         with pytest.raises((ValueError, TypeError), match=error):
             call()
-    with pytest.raises(Unavailable, match="host memory only"):
-        PagedCache.allocate(LAYOUT, 1, device="cuda")
+    with pytest.raises(Unavailable, match="on the CPU or a CUDA GPU"):
+        PagedCache.allocate(LAYOUT, 1, device="npu:0")
     with pytest.raises(Unavailable, match="RDMA"):
         here(endpoint={"nics": ["mlx5_0"]})

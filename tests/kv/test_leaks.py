@@ -123,6 +123,7 @@ def test_a_transfer_allocates_nothing_in_proportion_to_its_payload(here, transpo
         tracemalloc.stop()
 
 
+@pytest.mark.host_only("CUDA keeps threads and descriptors; tests/cuda counts GPU memory")
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_an_ended_endpoint_gives_back_its_descriptors_threads_and_memory(there, transport, ending):
     decode = there(transport)
@@ -144,6 +145,7 @@ def test_an_ended_endpoint_gives_back_its_descriptors_threads_and_memory(there, 
         gc.enable()
 
 
+@pytest.mark.host_only("CUDA has threads of its own, which wake")
 def test_an_idle_endpoint_never_wakes(there, transport):
     sides = join(there(transport), there(transport))
     hand_over(*sides, "r")

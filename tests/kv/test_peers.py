@@ -24,6 +24,7 @@ def kill(worker):
     worker.process.wait(10)
 
 
+@pytest.mark.host_only("a GPU announces a write only later; tests/cuda kills senders")
 @pytest.mark.parametrize("moment", ["before expect", "between layers", "during", "after"])
 def test_a_killed_sender_gives_the_result_or_peer_lost(here, there, transport, moment):
     prefill, decode = join(there(transport, LARGE), here(transport, LARGE))
@@ -150,6 +151,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(pair):
         os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.host_only("a forked child cannot use CUDA")
 def test_a_forked_child_reconnects_and_leaves_its_parents_holds_alone(here, transport):
     code = """
 import os, sys, warnings

@@ -84,11 +84,12 @@ def test_cancelling_in_the_middle_of_a_copy_stops_it(here, there, transport):
         decode.expect(attempt, *WHOLE)
         time.sleep(pause(0, 0.002))
         decode.cancel(attempt)
-        values = decode.pools[0]["values"].view("u2")
-        values[::-1] = 0xEEEE  # From the end, to get ahead of a copy that had not stopped.
+        with decode.editing() as [pool]:
+            # From the end, to get ahead of a copy that had not stopped.
+            pool["values"].view("u2")[::-1] = 0xEEEE
         with contextlib.suppress(Aborted):
             prefill.call("wait", attempt)
-        assert (values == 0xEEEE).all()
+        assert (decode.pools[0]["values"].view("u2") == 0xEEEE).all()
 
 
 def test_blocks_reused_in_the_middle_of_a_copy_never_pass(here, there, transport):
@@ -97,12 +98,14 @@ def test_blocks_reused_in_the_middle_of_a_copy_never_pass(here, there, transport
     last_layer = prefill.pools[0]["values"][-1].view("u2")
     right, pause, failures = last_layer.copy(), random.Random(0).uniform, 0
     for attempt in map(str, range(12)):
-        last_layer[...] = right
+        with prefill.editing():
+            last_layer[...] = right
         decode.call("expect", attempt, *WHOLE)
         prefill.write(attempt, *WHOLE)
         time.sleep(pause(0, 0.004) * (attempt != "0"))
         prefill.cancel(attempt)
-        last_layer[...] = 0
+        with prefill.editing():
+            last_layer[...] = 0
         try:
             decode.call("wait", attempt)
         except Aborted:

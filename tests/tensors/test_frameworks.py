@@ -121,17 +121,17 @@ def test_unsupported_dtype_is_refused(dtype):
 def test_what_cannot_be_viewed_is_refused():
     import torch
 
-    class OnGpu:  # There is no GPU here.
+    class OnRocm:
         __dlpack__ = None
 
         def __dlpack_device__(self):
-            return 2, 0
+            return 10, 0
 
     with pytest.raises(TypeError, match="not list"):
         to_numpy([1, 2])
     with pytest.raises(ValueError, match="resolve_conj"):
         to_numpy(torch.ones(2, dtype=torch.complex64).conj().imag)
     with pytest.raises(Unavailable, match="accelerator"):
-        to_numpy(OnGpu())
+        to_numpy(OnRocm())
     with pytest.raises(ValueError, match="Unknown framework 'os'"):
         from_numpy(sample(), "os")

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from tensorferry import _native
+from tensorferry.cli.gpus import GPU_TRANSPORTS, ContiguousCopy, gpu_names
 from tensorferry.cli.output import JsonFlag, print_json, print_table, progress
-from tensorferry.cli.trial import WORKLOADS, BareCopy, Handoff, Workload
+from tensorferry.cli.trial import WORKLOADS, BareCopy, Handoff
 from tensorferry.errors import Unavailable
 from tensorferry.transfer.transports import TRANSPORTS
 
@@ -21,13 +22,20 @@ def bench(
     for name, work in WORKLOADS.items():
         limit = BareCopy(work)
         for transport in TRANSPORTS:
-            progress(f"{name} over {transport}...")
-            row = {"workload": name, "transport": transport, "nbytes": work.nbytes}
-            results.append(row | _measure(work, transport, limit, rounds))
+            if transport != "cuda-ipc":
+                results.append(_row(name, transport, None, limit, rounds))
+    try:
+        gpu = gpu_names()[0]
+    except Unavailable:
+        gpu = None
+    for name, work in WORKLOADS.items() if gpu else ():
+        for transport in GPU_TRANSPORTS:
+            copy = ContiguousCopy(work.nbytes, "within" if transport == "cuda-ipc" else "to host")
+            results.append(_row(name, transport, "cuda:0", copy, rounds))
     if as_json:
-        return print_json({"copy_threads": _native.copy_threads(), "results": results})
+        return print_json({"copy_threads": _native.copy_threads(), "gpu": gpu, "results": results})
     print_table(
-        ["workload", "transport", ">ms", ">GB/s", ">bare copy GB/s", ">of limit"],
+        ["workload", "memory", "transport", ">ms", ">GB/s", ">bare copy GB/s", ">of limit"],
         map(_cells, results),
     )
     print(
@@ -37,17 +45,26 @@ def bench(
             for name, work in WORKLOADS.items()
         )
     )
+    if gpu:
+        print(f"On the {gpu}, the bare copy is contiguous: within it, or for tcp to pinned memory.")
+    else:
+        print("There are no GPU rows, since CUDA cannot start: see doctor.")
 
 
-def _measure(work: Workload, transport: str, limit: BareCopy, rounds: int) -> dict[str, Any]:
+def _row(
+    name: str, transport: str, gpu: str | None, limit: BareCopy | ContiguousCopy, rounds: int
+) -> dict[str, Any]:
+    work, device = WORKLOADS[name], gpu or "cpu"
+    progress(f"{name} on {device} over {transport}...")
+    row = {"workload": name, "device": device, "transport": transport, "nbytes": work.nbytes}
     try:
-        with Handoff(work, transport) as handoff:
+        with Handoff(work, transport, gpu=gpu) as handoff:
             times = [(handoff.run(), limit.run()) for _ in range(rounds + 2)][2:]
             handoff.verify()
     except Unavailable as error:
-        return {"error": str(error)}
+        return row | {"error": str(error)}
     ours, bare = map(statistics.median, zip(*times, strict=True))
-    return {
+    return row | {
         "seconds": ours,
         "gb_per_s": work.nbytes / ours / 1e9,
         "limit_gb_per_s": work.nbytes / bare / 1e9,
@@ -55,8 +72,9 @@ def _measure(work: Workload, transport: str, limit: BareCopy, rounds: int) -> di
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
+    labels = row["workload"], row["device"], row["transport"]
     if "error" in row:
-        return [row["workload"], row["transport"], "unavailable: see doctor"]
+        return [*labels, "unavailable: see doctor"]
     speed, limit = row["gb_per_s"], row["limit_gb_per_s"]
     figures = f"{row['seconds'] * 1e3:.1f}", f"{speed:.1f}", f"{limit:.1f}", f"{speed / limit:.0%}"
-    return [row["workload"], row["transport"], *figures]
+    return [*labels, *figures]

@@ -1,11 +1,13 @@
 """`tensorferry demo`"""
 
 import importlib.util
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tensorferry.cli.gpus import gpu_names
 from tensorferry.cli.output import JsonFlag, print_json, printable, progress
 from tensorferry.cli.worker import Worker
 from tensorferry.errors import Corrupt, Unavailable
@@ -26,14 +28,19 @@ def demo(
     transport: Annotated[
         str | None, typer.Option(help=f"Demand one of: {', '.join(TRANSPORTS)}.")
     ] = None,
+    device: Annotated[str, typer.Option(help="cpu, or a GPU such as cuda or cuda:1.")] = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Prefill a prompt in one process and decode it in another, then check against one process."""
     text = _read_prompt(prompt, prompt_file)
     check_demand(transport)
+    if device != "cpu":
+        if not re.fullmatch(r"cuda(:\d+)?", device):
+            raise ValueError(f"--device must be cpu, cuda or cuda:N, not {device!r}.")
+        gpu_names()  # Fails before any model is loaded.
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise Unavailable("The demo needs the `demo` extra: pip install torch transformers")
-    result = _run(model, text, new_tokens, transport)
+    result = _run(model, text, new_tokens, transport, device)
     if as_json:
         print_json(result)
     else:
@@ -69,9 +76,11 @@ def _ferry_log() -> str:
     return "\n".join([opening, *days, "As we said at the start, the ferry's cat is called"])
 
 
-def _run(model: str, prompt: str, new_tokens: int, transport: str | None) -> dict[str, Any]:
+def _run(
+    model: str, prompt: str, new_tokens: int, transport: str | None, device: str
+) -> dict[str, Any]:
     progress(f"Loading {model} in a prefill process and a decode process...")
-    settings = model, prompt, new_tokens, transport
+    settings = model, prompt, new_tokens, transport, device
     with Worker(_SIDE, *settings) as prefill, Worker(_SIDE, *settings) as decode:
         prefill.result(None)
         decode.result(None)

@@ -12,6 +12,7 @@ from tensorferry.integrations.transformers import SendingCache, layout_of, recei
 from tensorferry.kv.cache import PagedCache
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.job import Report
+from tensorferry.tensors.accelerators import check_device
 
 _REQUEST = "demo"
 
@@ -25,7 +26,10 @@ class _TimedCache(SendingCache):
 
 
 class Side:
-    def __init__(self, name: str, prompt: str, new_tokens: int, transport: str | None) -> None:
+    def __init__(
+        self, name: str, prompt: str, new_tokens: int, transport: str | None, device: str
+    ) -> None:
+        check_device(device, "torch")
         torch.set_grad_enabled(False)
         transformers.logging.disable_progress_bar()
         name = os.path.expanduser(name)
@@ -45,10 +49,11 @@ class Side:
                 f"this model's context of {context:,}."
             )
         self._new_tokens = new_tokens
+        self._model.to(device)
         layout = layout_of(self._model)
         blocks = -(-len(self._prompt) // layout.block_size)
         self._blocks = np.random.default_rng().permutation(blocks)  # Each side has its own order.
-        self._pool = PagedCache.allocate(layout, blocks, framework="torch")
+        self._pool = PagedCache.allocate(layout, blocks, framework="torch", device=device)
         self._endpoint = KVEndpoint(self._pool, model=name, transport=transport)
 
     def address(self) -> str:
@@ -84,7 +89,8 @@ class Side:
         return self._continue(first_token, cache), seconds
 
     def _next_token(self, tokens: list[int], cache: Any) -> int:
-        output = self._model(torch.tensor([tokens]), cache=cache, use_cache=True, logits_to_keep=1)
+        inputs = torch.tensor([tokens], device=self._model.device)
+        output = self._model(inputs, cache=cache, use_cache=True, logits_to_keep=1)
         return int(output.logits[0, -1].argmax())
 
     def _continue(self, first_token: int, cache: Any) -> list[int]:

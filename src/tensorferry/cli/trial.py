@@ -10,13 +10,16 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.cli.worker import Worker
+from tensorferry.cuda import copies
 from tensorferry.errors import Corrupt
 from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.coverage import Box
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.layout import KVLayout, head_range
 from tensorferry.kv.reshard import Route
+from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import itemsize, numpy_dtype
+from tensorferry.tensors.frameworks import view_bits
 from tensorferry.transfer.plan import Numbers, Plan
 
 
@@ -67,12 +70,26 @@ def _pool(layout: KVLayout, blocks: int, shared: bool) -> PagedCache:
     return cache
 
 
+def gpu_pool(layout: KVLayout, blocks: int, device: str) -> PagedCache:
+    """It holds random bytes."""
+    cache, generator = PagedCache.allocate(layout, blocks, device=device), np.random.default_rng()
+    for tensor in (*cache.keys, *cache.values):
+        array = view_bits(tensor).array
+        assert isinstance(array, DeviceArray)
+        words = generator.bit_generator.random_raw(array.nbytes // 8)
+        copies.upload([(array, words)], after=())
+    return cache
+
+
 class Rank:
     """One side, in a Worker. Its times are comparable across processes."""
 
-    def __init__(self, work: Workload, layout: KVLayout, transport: str) -> None:
+    def __init__(self, work: Workload, layout: KVLayout, transport: str, gpu: str | None) -> None:
         self._work = work
-        self._cache = _pool(layout, work.pool, shared=transport == "shm")
+        if gpu:
+            self._cache = gpu_pool(layout, work.pool, gpu)
+        else:
+            self._cache = _pool(layout, work.pool, shared=transport == "shm")
         self._endpoint = KVEndpoint(self._cache, transport=transport)
 
     def address(self) -> str:
@@ -101,7 +118,7 @@ class Rank:
 
     def checksums(self, table: Numbers) -> dict[int, int]:
         sums = dict.fromkeys(head_range(self._cache.layout), 0)
-        for tensor in (*self._cache.keys, *self._cache.values):
+        for tensor in map(copies.on_host, (*self._cache.keys, *self._cache.values)):
             for index, head in enumerate(sums):
                 sums[head] = zlib.crc32(tensor[table, :, index].tobytes(), sums[head])
         return sums
@@ -111,11 +128,15 @@ class Handoff(contextlib.ExitStack):
     """A prefill worker joined to a decode worker, with a process for each rank.
 
     `shm` uses pools from `PagedCache.allocate`, and the other transports ordinary numpy memory.
+    With `gpu`, such as "cuda:0", both pools are there.
     """
 
-    def __init__(self, work: Workload, transport: str, tp: tuple[int, int] = (1, 1)) -> None:
+    def __init__(
+        self, work: Workload, transport: str, tp: tuple[int, int] = (1, 1), gpu: str | None = None
+    ) -> None:
         super().__init__()
         self._work = work
+        self._gpu = gpu
         self._seed = 0
         try:
             self._prefill, self._decode = (self._start(transport, size) for size in tp)
@@ -137,6 +158,7 @@ class Handoff(contextlib.ExitStack):
                     self._work,
                     dataclasses.replace(layout, tp_rank=r),
                     transport,
+                    self._gpu,
                 )
             )
             for r in range(tp_size)

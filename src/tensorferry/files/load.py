@@ -1,7 +1,8 @@
 """`load`: a checkpoint as a mapping of names to tensors."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -9,16 +10,22 @@ import msgspec
 import numpy as np
 
 from tensorferry.capacity import require_memory
+from tensorferry.cuda import copies
+from tensorferry.cuda.driver import context_of
+from tensorferry.cuda.memory import allocate
 from tensorferry.errors import Corrupt, Missing
 from tensorferry.files.checkpoint import find_checkpoint
 from tensorferry.files.header import Header, TensorInfo, read_header
 from tensorferry.files.mapping import PathLike, map_private, open_regular, user_path
+from tensorferry.tensors import accelerators
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier
-from tensorferry.tensors.frameworks import aligned_copy, aligned_empty, converter, require_host
+from tensorferry.tensors.frameworks import aligned_copy, aligned_empty, converter
 
 # A network mount is bound by its latency, so there are more readers than cores.
 _READERS = 16
 _READ_BYTES = 8 << 20
+
+_Convert = Callable[[Array, str], Any]
 
 
 class _Stored(msgspec.Struct, gc=False):
@@ -32,12 +39,12 @@ class Weights(Mapping[str, Any]):
     """What `load` returns. A tensor is made when it is asked for, and outlives this mapping."""
 
     def __init__(
-        self, path: str, tensors: dict[str, _Stored], metadata: dict[str, str], framework: str
+        self, path: str, tensors: dict[str, _Stored], metadata: dict[str, str], convert: _Convert
     ) -> None:
         self.metadata = metadata
         self._path = path
         self._tensors: dict[str, _Stored] | None = tensors
-        self._convert = converter(framework)
+        self._convert = convert
 
     def info(self, name: str) -> TensorInfo:
         """A tensor's dtype, shape and size, without touching its bytes."""
@@ -94,10 +101,9 @@ def load(
     """Open a safetensors file, or a sharded checkpoint by its folder or index file.
 
     Only headers are read, and writes to a tensor never reach the file. With `mmap=False`, every
-    tensor is read now, in parallel.
+    tensor is read now, in parallel. With a `device`, a tensor is copied there when it is looked up.
     """
-    require_host(device)
-    converter(framework)
+    convert = _converter(framework, device)
     path = user_path(path)
     checkpoint = find_checkpoint(path)
     tensors: dict[str, _Stored] = {}
@@ -115,7 +121,23 @@ def load(
     for name, shard in checkpoint.promised.items():
         if name not in tensors or tensors[name].path != shard:
             raise Corrupt(f"Cannot open {path}: tensor {name!r} is not in {shard}, as it says.")
-    return Weights(path, tensors, metadata | checkpoint.metadata, framework)
+    return Weights(path, tensors, metadata | checkpoint.metadata, convert)
+
+
+def _converter(framework: str, device: object) -> _Convert:
+    on_host = converter(framework)
+    if accelerators.is_host(device):
+        return on_host
+    if (gpu := copies.gpu_named(device, framework)) is not None:
+        return functools.partial(_to_gpu, gpu, framework)
+    accelerators.check_device(device, framework)
+    return lambda array, dtype: accelerators.to_device(on_host(array, dtype), framework, device)
+
+
+def _to_gpu(device: int, framework: str, array: Array, dtype: str) -> Any:
+    there = allocate(context_of(device), array.nbytes).view(array.shape, dtype)
+    copies.upload([(there, array)], after=())
+    return copies.as_tensor(there, framework)
 
 
 def _map(file: BinaryIO, header: Header) -> dict[str, _Stored]:

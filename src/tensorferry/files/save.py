@@ -7,21 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry.cuda import copies, staging
 from tensorferry.files.atomic import replacing
 from tensorferry.files.header import CODES, METADATA, TensorInfo, encode_header
 from tensorferry.files.mapping import PathLike, user_path
+from tensorferry.tensors.device import DeviceArray, walk_over
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import ALIGNMENT, to_bits
+from tensorferry.tensors.frameworks import ALIGNMENT, readable_bits
 
 _CHUNK_BYTES = 4 << 20  # The most of a strided tensor that is copied at once.
 
 
 def save(
-    tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Any],
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    stream: object = None,
 ) -> None:
     """Write tensors of any framework, with any strides, as their values.
 
     Whatever happens, `path` is the old file or the new one, and on return the new one is on disk.
+    GPU tensors are read after the work queued on `stream`, or on their framework's current one.
     """
     if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
         raise TypeError(
@@ -43,15 +50,19 @@ def save(
             info, array = _look_up(tensors, name)
             if info != declared:
                 raise ValueError(f"Tensor {name!r} changed its shape or dtype during the save.")
-            for chunk in _contiguous_chunks(array):
-                file.write(chunk.reshape(-1).view(np.uint8).data)
+            if isinstance(array, DeviceArray):
+                copies.marks([array], stream)[0].synchronize()
+                staging.download(array.device, walk_over([array]), lambda c, _: file.write(c.data))
+            else:
+                for chunk in _contiguous_chunks(array):
+                    file.write(chunk.reshape(-1).view(np.uint8).data)
 
 
-def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array]:
+def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array | DeviceArray]:
     if not isinstance(name, str):
         raise TypeError(f"A tensor's name must be a str, not {name!r}.")
     try:
-        array, dtype = to_bits(tensors[name])
+        array, dtype = readable_bits(tensors[name])
         if name == METADATA:
             raise ValueError("the format keeps that name for itself.")
         if dtype not in CODES:

@@ -11,7 +11,7 @@
     model(input_ids[:, count:], cache=cache)
     save_cache(cache, prefixes, tokens, block_ids)
 
-One sequence at a time, on the CPU. Full and sliding-window attention are supported.
+One sequence at a time, on the CPU or a GPU. Full and sliding-window attention are supported.
 """
 
 from concurrent.futures import Future
@@ -28,8 +28,9 @@ from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
 from tensorferry.kv.prefix import PrefixCache
 from tensorferry.kv.selection import check_destination, select
+from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import from_numpy, to_numpy
+from tensorferry.tensors.frameworks import from_numpy, to_numpy, view_bits
 
 __all__ = ["SendingCache", "layout_of", "received_cache", "save_cache", "stored_cache"]
 
@@ -38,7 +39,9 @@ def layout_of(model: Any, *, block_size: int = 16) -> KVLayout:
     """The layout of the model's cache, found by running it on one token."""
     cache = _checked(DynamicCache(config=model.config), model)
     with torch.no_grad():
-        model(torch.zeros((1, 1), dtype=torch.long), cache=cache, use_cache=True)
+        model(
+            torch.zeros((1, 1), dtype=torch.long, device=model.device), cache=cache, use_cache=True
+        )
     shapes = {
         (*layer.keys.shape[1::2], *layer.values.shape[1::2], layer.keys.dtype)
         for layer in cache.layers
@@ -85,7 +88,7 @@ class SendingCache(DynamicCache):
             raise ValueError("A SendingCache cannot be cropped or reset: its tokens have left.")
         where = _slots(self._pool, self._request[1], start, end)
         for paged, states in ((self._pool.keys, keys), (self._pool.values, values)):
-            _store(to_numpy(paged[layer_idx]), where, to_numpy(states))
+            _store(paged[layer_idx], where, states)
         self._sent.append(
             self._link.write_cache(
                 *self._request, end, start=start, layer=layer_idx, **self._options
@@ -108,7 +111,8 @@ def received_cache(model: Any, pool: PagedCache, block_ids: Any, num_tokens: int
     blocks = select(memory_of(pool).geometry, "-", block_ids, num_tokens, 0, None).blocks
     for number, layer in enumerate(cache.layers):
         keys, values = (
-            _gather(paged[number], blocks, num_tokens) for paged in (pool.keys, pool.values)
+            _gather(paged[number], blocks, num_tokens).to(model.device)
+            for paged in (pool.keys, pool.values)
         )
         if type(layer) is DynamicLayer:  # `update` would copy them again.
             layer.lazy_initialization(keys, values)
@@ -153,7 +157,7 @@ def save_cache(
         if layer.keys.shape[-2] != layer.get_seq_length():
             raise LayoutMismatch(f"Layer {number}'s sliding window has lost the first tokens.")
         for paged, states in ((pool.keys, layer.keys), (pool.values, layer.values)):
-            _store(to_numpy(paged[number]), where, to_numpy(states)[:, :, start : len(tokens)])
+            _store(paged[number], where, states[:, :, start : len(tokens)])
     return prefixes.save(tokens, block_ids, start=start, salt=salt)
 
 
@@ -184,7 +188,18 @@ def _slots(pool: PagedCache, block_ids: Any, start: int, end: int) -> tuple[Arra
     return selection.blocks[index], slot
 
 
-def _store(paged: Array, where: tuple[Array, Array], states: Array) -> None:
+def _on_gpu(paged: Any) -> Any:
+    """A layer of the pool as a torch tensor, or None if it is in host memory."""
+    if isinstance(paged, torch.Tensor):
+        return None if paged.is_cpu else paged
+    return torch.from_dlpack(paged) if isinstance(view_bits(paged).array, DeviceArray) else None
+
+
+def _store(paged: Any, where: tuple[Array, Array], states: Any) -> None:
+    if (there := _on_gpu(paged)) is None:
+        paged, states = to_numpy(paged), to_numpy(states.cpu())
+    else:
+        paged, states = there, states.detach().to(there.device)
     if len(states) != 1:
         raise ValueError(f"This takes one sequence, not a batch of {len(states)}.")
     tokens = states[0].swapaxes(0, 1)
@@ -198,6 +213,8 @@ def _store(paged: Array, where: tuple[Array, Array], states: Array) -> None:
 
 def _gather(paged: Any, blocks: Array, num_tokens: int) -> Any:
     """[1, heads, tokens, dim], as the model keeps it."""
+    if (there := _on_gpu(paged)) is not None:
+        return there[blocks.tolist()].permute(2, 0, 1, 3).flatten(1, 2)[None, :, :num_tokens]
     source = to_numpy(paged)
     _, block_size, heads, dim = source.shape
     states = np.empty((heads, len(blocks), block_size, dim), source.dtype)

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from tensorferry.arguments import seconds
+from tensorferry.cuda.copies import on_host
 from tensorferry.errors import LayoutMismatch, Missing
 from tensorferry.kv.selection import check_request_id
 from tensorferry.store import calls
 from tensorferry.store.client import Store, run_on
 from tensorferry.store.values import Source, unpack
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import framework_of, from_numpy, to_bits, to_numpy
+from tensorferry.tensors.frameworks import framework_of, from_numpy, readable_bits
 
 _PREFIX = "kvbuffer/"
 
@@ -31,7 +32,7 @@ class KVBuffer:
         """K and V are [layers, tokens, heads, dim]. `roi` masks the valid tokens; None is all."""
         tokens = _tokens(input_tokens)
         for name, tensor in (("key", key), ("value", value)):
-            shape = to_bits(tensor).array.shape
+            shape = tuple((tensor if framework_of(tensor) else readable_bits(tensor).array).shape)
             if len(shape) != 4 or shape[1] != len(tokens):
                 raise ValueError(
                     f"{name} has shape {shape}, not [layers, {len(tokens)} tokens, heads, dim]."
@@ -72,7 +73,7 @@ class KVBuffer:
 
 
 def _vector(values: Any) -> Array:
-    return to_numpy(values) if framework_of(values) else np.asarray(values)
+    return on_host(values) if framework_of(values) else np.asarray(values)
 
 
 def _tokens(input_tokens: Any) -> Array:

@@ -1,22 +1,29 @@
 """A paged KV cache: the tensors, checked once against their layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorferry.arguments import integer
+from tensorferry.cuda import copies
+from tensorferry.cuda import memory as gpu_memory
+from tensorferry.cuda.driver import context_of
+from tensorferry.cuda.streams import Event, Stream, callers_stream, mark
+from tensorferry.errors import Unavailable
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
-from tensorferry.tensors.dtypes import Array, DType, dtype_name, numpy_dtype
+from tensorferry.tensors.accelerators import is_host
+from tensorferry.tensors.device import DeviceArray
+from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
 from tensorferry.tensors.frameworks import (
     ALIGNMENT,
+    Bits,
     converter,
-    from_numpy,
+    is_read_only,
     overlaps_itself,
-    require_host,
-    to_numpy,
+    view_bits,
 )
 from tensorferry.transfer import shared_memory
 from tensorferry.transfer.regions import Regions, locate
@@ -58,13 +65,22 @@ class Memory(NamedTuple):
         """The description alone. Plans against it are refused."""
         return self._replace(regions=Regions([]))
 
+    def mark(self, stream: object) -> Event | None:
+        """The work that the caller has queued on a GPU cache so far. None for one on the host."""
+        if self.regions.device is None:
+            return None
+        keys = self.regions.all[0].owner
+        assert isinstance(keys, DeviceArray)
+        return mark(keys.device, callers_stream(keys, stream))
+
 
 class PagedCache:
     """One rank's KV blocks, as views of the caller's own tensors.
 
     `keys[layer]` and `values[layer]` are [blocks, block_size, this rank's heads, dim], and scales
     are [blocks, block_size, heads], all with any strides. Each argument is a sequence with a tensor
-    for each layer, or one tensor with a leading axis of layers.
+    for each layer, or one tensor with a leading axis of layers. All are in host memory, or all on
+    one CUDA GPU.
     """
 
     def __init__(
@@ -102,33 +118,36 @@ class PagedCache:
         device: object = None,
         scale_dtype: object = None,
     ) -> "PagedCache":
-        """A zeroed cache in shared memory, which is the fastest to send from.
+        """A zeroed cache in shared memory or on a GPU, of the kind that is fastest to send from.
 
         Heads are outermost in a block. With `scale_dtype`, it has quantisation scales too.
         """
         _check_layout(layout)
         blocks = integer("blocks", blocks, 1)
-        require_host(device)
         converter(framework)  # Fails before any memory is taken.
+        gpu = None if is_host(device) else copies.gpu_named(device, framework)
+        if gpu is None and not is_host(device):
+            raise Unavailable(f"device={device!r}: a PagedCache is on the CPU or a CUDA GPU.")
         cell = (blocks, len(head_range(layout)), layout.block_size)
         widths = {"key": layout.head_dim, "value": value_dim(layout)}
-        shapes: dict[str, tuple[tuple[int, ...], DType]] = {}
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {}
         for name, width in widths.items():
             if width:
-                shapes[f"{name}s"] = (*cell, width), numpy_dtype(layout.dtype)
+                shapes[f"{name}s"] = (*cell, width), layout.dtype
             if width and scale_dtype is not None:
-                shapes[f"{name}_scales"] = cell, numpy_dtype(dtype_name(scale_dtype))
+                shapes[f"{name}_scales"] = cell, dtype_name(scale_dtype)
+        alignment = ALIGNMENT if gpu is None else gpu_memory.ALIGNMENT
         sizes = {
-            name: -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            name: -(-math.prod(shape) * itemsize(dtype) // alignment) * alignment
             for name, (shape, dtype) in shapes.items()
         }
-        memory = shared_memory.allocate(layout.layers * sum(sizes.values()))
+        nbytes = layout.layers * sum(sizes.values())
+        carve = _host_pool(nbytes, framework) if gpu is None else _gpu_pool(nbytes, framework, gpu)
         tensors: dict[str, list[Any]] = {name: [] for name in shapes}
         offset = 0
         for _ in range(layout.layers):
             for name, (shape, dtype) in shapes.items():
-                array = np.ndarray(shape, dtype, memory, offset).swapaxes(1, 2)
-                tensors[name].append(from_numpy(array, framework))
+                tensors[name].append(carve(shape, dtype, offset))
                 offset += sizes[name]
         return cls(layout, **tensors)
 
@@ -151,6 +170,32 @@ def memory_of(cache: PagedCache) -> Memory:
     return cache._memory
 
 
+# The tensor at an offset in a new pool, with axes 1 and 2 of its shape swapped.
+_Carve = Callable[[tuple[int, ...], str, int], Any]
+
+
+def _host_pool(nbytes: int, framework: str) -> _Carve:
+    memory = shared_memory.allocate(nbytes)
+    return lambda shape, dtype, offset: converter(framework)(
+        np.ndarray(shape, carrier(dtype), memory, offset).swapaxes(1, 2), dtype
+    )
+
+
+def _gpu_pool(nbytes: int, framework: str, device: int) -> _Carve:
+    context = context_of(device)
+    memory = gpu_memory.allocate(context, nbytes)
+    with Stream(context) as stream:
+        context.call("cuMemsetD8Async", memory.address, 0, nbytes, stream.handle)
+        stream.synchronize()
+
+    def carve(shape: tuple[int, ...], dtype: str, offset: int) -> Any:
+        strides = memory.view(shape, dtype, offset).strides
+        shape, strides = ((axes[0], axes[2], axes[1], *axes[3:]) for axes in (shape, strides))
+        return copies.as_tensor(memory.view(shape, dtype, offset, strides), framework)
+
+    return carve
+
+
 def _check_layout(layout: KVLayout) -> None:
     if not isinstance(layout, KVLayout):
         raise TypeError(f"layout must be a KVLayout, not {type(layout).__name__}.")
@@ -158,10 +203,13 @@ def _check_layout(layout: KVLayout) -> None:
 
 def _describe(layout: KVLayout, given: dict[str, Any]) -> Memory:
     arrays = {name: _layers(name, tensors, layout) for name, tensors in given.items()}
-    blocks = max(1, *arrays["keys"][0].shape[:1], 0)
+    blocks = max(1, *arrays["keys"][0].array.shape[:1], 0)
     for name, layers in arrays.items():
         _check_part(name, layers, layout, blocks)
-    flat = [array for layers in arrays.values() for array in layers]
+    flat = [array for layers in arrays.values() for array, _ in layers]
+    homes = {f"GPU {a.device}" if isinstance(a, DeviceArray) else "the host" for a in flat}
+    if len(homes) > 1:
+        raise ValueError(f"A cache is on one device, not on {' and '.join(sorted(homes))}.")
     regions, places = locate(flat)
     placements = (
         Placement(*place, (*array.strides, array.itemsize)[:4])  # type: ignore[arg-type]
@@ -169,7 +217,7 @@ def _describe(layout: KVLayout, given: dict[str, Any]) -> Memory:
     )
     parts = {
         name: Part(
-            dtype_name(first.dtype), math.prod(first.shape[3:]), [next(placements) for _ in layers]
+            first.dtype, math.prod(first.array.shape[3:]), [next(placements) for _ in layers]
         )
         for name, layers in arrays.items()
         for first in layers[:1]
@@ -177,40 +225,42 @@ def _describe(layout: KVLayout, given: dict[str, Any]) -> Memory:
     return Memory(Geometry(layout, blocks, parts), regions, _why_unwritable(flat))
 
 
-def _layers(name: str, tensors: Any, layout: KVLayout) -> list[Array]:
+def _layers(name: str, tensors: Any, layout: KVLayout) -> list[Bits]:
     if isinstance(tensors, Sequence):
-        arrays = [to_numpy(tensor) for tensor in tensors]
+        arrays = [view_bits(tensor) for tensor in tensors]
     else:
-        arrays = list(to_numpy(tensors))
+        stacked, dtype = view_bits(tensors)
+        arrays = [Bits(layer, dtype) for layer in stacked]
     if len(arrays) != layout.layers:
         raise ValueError(f"{name} has {len(arrays)} layers, but the layout has {layout.layers}.")
     return arrays
 
 
-def _check_part(name: str, layers: list[Array], layout: KVLayout, blocks: int) -> None:
+def _check_part(name: str, layers: list[Bits], layout: KVLayout, blocks: int) -> None:
     width = {"keys": (layout.head_dim,), "values": (value_dim(layout),)}.get(name, ())
     shape = (blocks, layout.block_size, len(head_range(layout)), *width)
-    dtype = numpy_dtype(layout.dtype) if width else layers[0].dtype
-    for layer, array in enumerate(layers):
+    dtype = layout.dtype if width else layers[0].dtype
+    for layer, (array, found) in enumerate(layers):
         if array.shape != shape:
             raise ValueError(
                 f"{name}[{layer}] has shape {array.shape}, but the layout needs {shape}: blocks, "
                 f"block_size, this rank's heads{', dim' if width else ''}. "
                 "If your axes are in another order, pass a permuted view."
             )
-        if array.dtype != dtype:
-            raise ValueError(f"{name}[{layer}] is {array.dtype}, but it must be {dtype}.")
+        if found != dtype:
+            raise ValueError(f"{name}[{layer}] is {found}, but it must be {dtype}.")
 
 
-def _why_unwritable(arrays: list[Array]) -> str | None:
-    if not all(array.flags.writeable for array in arrays):
+def _why_unwritable(arrays: list[Array | DeviceArray]) -> str | None:
+    if any(map(is_read_only, arrays)):
         return "its tensors are read-only"
     if any(map(overlaps_itself, arrays)) or _overlap_each_other(arrays):
         return "its tensors overlap in memory"
     return None
 
 
-def _overlap_each_other(arrays: list[Array]) -> bool:
+def _overlap_each_other(arrays: list[Array | DeviceArray]) -> bool:
     # Comparing the first blocks finds a tensor that was passed twice, and stays quick.
-    firsts = [array[0] for array in arrays]
-    return any(np.shares_memory(a, b) for i, a in enumerate(firsts) for b in firsts[:i])
+    firsts: list[Any] = [next(iter(array)) for array in arrays]
+    share: Any = np.shares_memory if type(firsts[0]) is np.ndarray else DeviceArray.shares_memory
+    return any(share(a, b) for i, a in enumerate(firsts) for b in firsts[:i])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry.arguments import seconds
+from tensorferry.cuda import lanes
 from tensorferry.errors import Unavailable
 from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.handles import Incoming, Offer
@@ -24,7 +25,8 @@ class KVEndpoint:
     """Sends and receives the blocks of one PagedCache. Thread-safe.
 
     In every call, `block_ids` is the request's block table from token 0, the call concerns tokens
-    [start, num_tokens), and `digest` must be equal on both sides.
+    [start, num_tokens), and `digest` must be equal on both sides. On a GPU, a transfer comes after
+    the work queued so far on `stream`, or else on the framework's current stream.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class KVEndpoint:
         if nics:
             raise Unavailable("nics chooses RDMA devices, and this version has no RDMA transport.")
         memory = memory_of(cache)
+        if memory.regions.device is not None:
+            lanes.prepare(memory.regions.device)
         self.cache = cache
         self._geometry = memory.geometry
         self._unwritable = memory.unwritable
@@ -75,13 +79,15 @@ class KVEndpoint:
         *,
         start: int = 0,
         digest: str | bytes | None = None,
+        stream: object = None,
     ) -> Incoming:
         """Receive what senders write under this id, before or after this call."""
         selection = self._destination(request_id, block_ids, num_tokens, start, digest)
         board = self._running()
+        after = board.pending(stream)
         with board.reactor.lock:
             board.check_open()
-            return Incoming(board.receiver.expect(selection), self)
+            return Incoming(board.receiver.expect(selection, after), self)
 
     def offer(
         self,
@@ -93,6 +99,7 @@ class KVEndpoint:
         ttl: float | None = 60,
         digest: str | bytes | None = None,
         ticket: str | None = None,
+        stream: object = None,
     ) -> Offer:
         """Let any decode worker fetch these blocks. Do not change them until the offer is done.
 
@@ -107,10 +114,10 @@ class KVEndpoint:
             [issued] = unseal_all([ticket], self._token)
             if (issued.incarnation, issued.request) != (board.issuer.incarnation, request_id):
                 raise ValueError(f"This ticket is not this endpoint's for request {request_id!r}.")
-        text = seal(issued, self._token)
+        text, after = seal(issued, self._token), board.pending(stream)
         with board.reactor.lock:
             board.check_open()
-            return Offer(board.sender.offers.add(issued.offer, selection, ttl), self, text)
+            return Offer(board.sender.offers.add(issued.offer, selection, ttl, after), self, text)
 
     def fetch(
         self,
@@ -120,6 +127,7 @@ class KVEndpoint:
         *,
         start: int = 0,
         digest: str | bytes | None = None,
+        stream: object = None,
     ) -> Incoming:
         """Receive an offer, given one ticket from each prefill rank. Never waits."""
         opened = _one_for_each_rank(unseal_all(tickets, self._token))
@@ -127,9 +135,10 @@ class KVEndpoint:
         layout = self._geometry.layout
         needed = [t for t in opened if served_heads(t.tp_size, t.tp_rank, layout)]
         board = self._running()
+        after = board.pending(stream)
         with board.reactor.lock:
             board.check_open()
-            incoming = Incoming(board.receiver.fetch(needed, selection), self)
+            incoming = Incoming(board.receiver.fetch(needed, selection, after), self)
             for ticket in opened:
                 if ticket not in needed:
                     board.receiver.release(ticket, selection.digest)

@@ -53,22 +53,25 @@ class Link:
         layer: int | None = None,
         timeout: float | None = 60,
         digest: str | bytes | None = None,
+        stream: object = None,
     ) -> Future[Report]:
         """Announce that these tokens of one layer, or of all, are ready. Never waits.
 
         Do not change them until the future is done; then, in success or failure, they are free.
+        On a GPU, the work that writes them need only be queued, on the current stream or `stream`.
         """
         selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest)
         if layer is not None:
             layer = integer("layer", layer, 0, self._geometry.layout.layers - 1)
         timeout = seconds("timeout", timeout)
         board, sent = self._running(), Sent(self)
+        after = board.pending(stream)
         with board.reactor.lock:
             board.check_open()
             if self._closed:
                 raise ValueError("This link is closed.")
             write = board.sender.write(
-                self._key, sent, selection, layer, timeout, len(self._served)
+                self._key, sent, selection, layer, timeout, len(self._served), after
             )
             sent.job = weakref.ref(write)
             if not self._served:  # Another rank has the same heads, and serves them.

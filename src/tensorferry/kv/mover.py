@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorferry.errors import Aborted, Corrupt, PeerLost, TensorferryError
+from tensorferry.errors import Aborted, Corrupt, CudaError, PeerLost, TensorferryError
 from tensorferry.kv.coverage import Box
 from tensorferry.kv.messages import Decline, Done
 from tensorferry.kv.receive import Receive
@@ -73,7 +73,7 @@ class Mover:
             while not self._channel.closed:
                 self._bell.get()
                 self._drain()
-        except PeerLost as cause:
+        except (PeerLost, CudaError) as cause:
             error = cause.with_traceback(None)
         except OSError as cause:
             error = PeerLost(f"Lost the peer at {self._address}: {cause.strerror or cause}.")
@@ -107,6 +107,8 @@ class Mover:
 
     def _copy(self, batch: list[Move]) -> bool:
         receive = batch[0].receive
+        if receive.after and not receive.gate.closed:
+            receive.after.synchronize()
         if receive.gate.closed:
             return False
         merged: dict[tuple[bytes, Box], list[int]] = {}

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, Missing, StoreFull, TensorferryError, Timeout
 from tensorferry.kv.messages import Deny, Fetch, Grant, Release
 from tensorferry.kv.peer import Consumer, Holder
+from tensorferry.kv.readiness import Readiness
 from tensorferry.kv.receive import digest_mismatch
 from tensorferry.kv.selection import MAX_TEXT, Selection
 from tensorferry.transfer.reactor import Reactor
@@ -58,7 +60,8 @@ class Offering(Holder):
             return peer.channel.send(Deny(fetch.fetch, Refusal.of(error)))
         self.begin()
         self._grants[peer] = hold, fetch.fetch
-        peer.channel.send(Grant(fetch.fetch, hold, offered.table))
+        grant = Grant(fetch.fetch, hold, offered.table)
+        self._once_ready(peer, hold, lambda: peer.channel.send(grant))
 
     def release(self, rank: _Rank, digest: bytes | None) -> None:
         if digest not in (None, self._selection.digest):
@@ -103,15 +106,18 @@ class _Early(NamedTuple):
 class Offers:
     """Used under the reactor's lock."""
 
-    def __init__(self, reactor: Reactor) -> None:
+    def __init__(self, reactor: Reactor, readiness: Readiness) -> None:
         self._reactor = reactor
+        self._readiness = readiness
         self.live: dict[bytes, Offering] = {}
         self._requests: set[str] = set()
         self._ended: OrderedDict[bytes, None] = OrderedDict()
         self._early: OrderedDict[bytes, _Early] = OrderedDict()
         self._early_count = 0
 
-    def add(self, key: bytes, selection: Selection, ttl: float | None) -> Offering:
+    def add(
+        self, key: bytes, selection: Selection, ttl: float | None, after: Event | None
+    ) -> Offering:
         request = selection.request
         if request in self._requests:
             raise ValueError(f"Request {request!r} is already on offer. Wait for it or cancel it.")
@@ -120,6 +126,8 @@ class Offers:
         offering = Offering(self._reactor, selection, ttl, lambda: self._remove(key))
         self.live[key] = offering
         self._requests.add(request)
+        if after:
+            self._readiness.hold_back(offering, after)
         early = self._take_early(key)
         for rank, digest in early.releases:
             offering.release(rank, digest)

@@ -95,6 +95,24 @@ def telling(message: Message) -> Callable[[Peer | TensorferryError], None]:
 class Holder(Job):
     """A job that has at most one hold on each consumer."""
 
+    _held_back: list[tuple["Consumer", int, Callable[[], None]]] | None = None
+
+    def hold_back(self) -> None:
+        """A GPU is still writing the blocks, so no peer may hear of them until `go_ahead`."""
+        self._held_back = []
+
+    def go_ahead(self) -> None:
+        waiting, self._held_back = self._held_back or [], None
+        for peer, hold, tell in waiting:
+            if hold in peer.holds:
+                tell()
+
+    def _once_ready(self, peer: "Consumer", hold: int, tell: Callable[[], None]) -> None:
+        if self._held_back is None:
+            tell()
+        else:
+            self._held_back.append((peer, hold, tell))
+
     def delivered(self, peer: "Consumer") -> None:
         raise NotImplementedError
 
@@ -148,7 +166,8 @@ class Producer(Peer):
         except (ValueError, OverflowError) as error:
             raise Corrupt(f"The peer's cache is not as its layout says: {error}.") from error
         self.mover: Mover | None = None
-        self._reader = Reader(wire, local.transport) if self.route.heads else None
+        device = local.memory.regions.device
+        self._reader = Reader(wire, local.transport, device) if self.route.heads else None
 
     def start(self, role: Role["Producer"], on_close: Callable[[], None]) -> None:
         self._open(role, messages.FromSender, on_close)

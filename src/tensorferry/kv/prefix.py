@@ -20,6 +20,7 @@ class PrefixCache:
 
     `cache` may be just a KVLayout where only `match` is needed. In every call, `hashes` may stand
     in for `tokens`, with an entry for each block. Prefixes with different salts never meet.
+    On a GPU, a copy comes after the work queued on `stream`, or on the framework's current one.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class PrefixCache:
         start: int = 0,
         salt: str | bytes | None = None,
         hashes: Hashes | None = None,
+        stream: object = None,
     ) -> int:
         """Store whole blocks, from the one with token `start`. Returns how many tokens were new.
 
@@ -63,6 +65,7 @@ class PrefixCache:
         blocks, size = self._usable(), self._layout.block_size
         keys, selection = self._select(tokens, hashes, salt, block_ids, start)
         table = selection.blocks
+        self._wait_for(stream)
 
         def gather(places: Numbers, addresses: Numbers) -> None:
             blocks.gather(table[places], addresses)
@@ -78,6 +81,7 @@ class PrefixCache:
         start: int = 0,
         salt: str | bytes | None = None,
         hashes: Hashes | None = None,
+        stream: object = None,
     ) -> int:
         """Fill in what is stored from `start` on. Returns how many leading tokens are now in place.
 
@@ -89,6 +93,7 @@ class PrefixCache:
         keys, selection = self._select(tokens, hashes, salt, block_ids, start)
         check_destination(selection, self._layout)
         table, (first, skip) = selection.blocks, divmod(selection.start, size)
+        self._wait_for(stream)
 
         def scatter(places: Numbers, addresses: Numbers, description: bytes) -> None:
             blocks.scatter(table[places], addresses, description, skip * (places[0] == first))
@@ -99,6 +104,10 @@ class PrefixCache:
     def clear(self) -> int:
         """Delete every rank's blocks of this model, version and layout. Returns how many."""
         return run_on(self._store, alike.clear, self._family)
+
+    def _wait_for(self, stream: object) -> None:
+        if self._memory and (queued := self._memory.mark(stream)):
+            queued.synchronize()
 
     def _usable(self) -> Blocks:
         if self._blocks is None:

@@ -6,6 +6,7 @@ A stored block is a cache of its own, whose block id is its address, so a Route 
 import msgspec
 
 from tensorferry import _native
+from tensorferry.cuda import copies
 from tensorferry.errors import Corrupt, LayoutMismatch
 from tensorferry.kv.cache import Geometry, Memory, Part, Placement
 from tensorferry.kv.coverage import Box
@@ -34,14 +35,22 @@ class Blocks:
 
     def gather(self, blocks: Numbers, addresses: Numbers) -> None:
         plan = _plan(self._outward, blocks, addresses, 0)
-        source = _native.Walk(self._memory.regions.table, plan.source)
-        _native.copy(source, _native.Walk(ADDRESS_SPACE, plan.destination), _native.Gate())
+        source, gpu = self._memory.regions.resolve(plan.source)
+        stored = _native.Walk(ADDRESS_SPACE, plan.destination)
+        if gpu is None:
+            _native.copy(source, stored, _native.Gate())
+        else:
+            copies.move(gpu, source, stored, to_gpu=False)
 
     def scatter(self, blocks: Numbers, addresses: Numbers, description: bytes, skip: int) -> None:
         """The first `skip` tokens of the first block stay as they are."""
         plan = _plan(self._route_from(description), addresses, blocks, skip)
-        destination = _native.Walk(self._memory.regions.table, plan.destination)
-        _native.copy(_native.Walk(ADDRESS_SPACE, plan.source), destination, _native.Gate())
+        destination, gpu = self._memory.regions.resolve(plan.destination)
+        stored = _native.Walk(ADDRESS_SPACE, plan.source)
+        if gpu is None:
+            _native.copy(stored, destination, _native.Gate())
+        else:
+            copies.move(gpu, destination, stored, to_gpu=True)
 
     def _route_from(self, description: bytes) -> Route:
         if description not in self._inward:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tensorferry.cuda.copies import on_host
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
 from tensorferry.kv.selection import MAX_BLOCKS
 from tensorferry.tensors.frameworks import framework_of
@@ -45,7 +46,7 @@ def chain(tokens: Any, hashes: Hashes | None, salt: str | bytes | None, size: in
 
 
 def _token_blocks(tokens: Any, size: int) -> list[bytes]:
-    ids = np.asarray(tokens.tolist() if framework_of(tokens) else tokens)
+    ids = on_host(tokens) if framework_of(tokens) else np.asarray(tokens)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
             f"tokens must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from tensorferry import _native
+from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError
 from tensorferry.kv.coverage import BlockCoverage, Box, Coverage
 from tensorferry.kv.job import Job
 from tensorferry.kv.layout import KVLayout, head_range
 from tensorferry.kv.selection import Selection
 from tensorferry.transfer.reactor import Reactor
+from tensorferry.transfer.staging import gate_for
 from tensorferry.transfer.wire import Refusal
 
 
@@ -26,7 +27,9 @@ class Receive(Job):
         self,
         reactor: Reactor,
         layout: KVLayout,
+        device: int | None,
         selection: Selection,
+        after: Event | None,
         on_end: Callable[["Receive"], None],
     ) -> None:
         super().__init__(reactor, selection.request, Future())
@@ -41,7 +44,8 @@ class Receive(Job):
             else BlockCoverage(layout.layers, wanted, layout.block_size)
         )
         self.wanted_by_layer = False
-        self.gate = _native.Gate()
+        self.gate = gate_for(device)
+        self.after = after  # The caller's GPU work, which may still use the blocks.
         self.refusal: Refusal | None = None  # What senders are told once it has failed.
         self._on_end = on_end
         self._layer_arrivals: dict[int, Future[bool]] = {}

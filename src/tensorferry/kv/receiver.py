@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, Corrupt, TensorferryError
 from tensorferry.kv import messages
 from tensorferry.kv.coverage import Box
@@ -34,9 +35,12 @@ class _Fetch(NamedTuple):
 class Receiver:
     """Used under the reactor's lock."""
 
-    def __init__(self, reactor: Reactor, layout: KVLayout, reach: Reach) -> None:
+    def __init__(
+        self, reactor: Reactor, layout: KVLayout, device: int | None, reach: Reach
+    ) -> None:
         self._reactor = reactor
         self._layout = layout
+        self._device = device
         self._reach = reach
         self._expected: dict[str, Receive] = {}
         self._senders: dict[Receive, set[Producer]] = {}  # For every live receive.
@@ -45,11 +49,13 @@ class Receiver:
         self._fetching: set[bytes] = set()
         self._numbers = itertools.count()
 
-    def expect(self, selection: Selection) -> Receive:
+    def expect(self, selection: Selection, after: Event | None) -> Receive:
         request = selection.request
         if request in self._expected:
             raise ValueError(f"Request {request!r} is already expected. Wait for it or cancel it.")
-        receive = Receive(self._reactor, self._layout, selection, self._end_expect)
+        receive = Receive(
+            self._reactor, self._layout, self._device, selection, after, self._end_expect
+        )
         self._expected[request] = receive
         self._senders[receive] = set()
         refusal, quitters, writes = self._lobby.collect(request)
@@ -61,13 +67,13 @@ class Receiver:
         receive.arrive([])  # An empty range is complete already.
         return receive
 
-    def fetch(self, tickets: list[Ticket], selection: Selection) -> Receive:
+    def fetch(self, tickets: list[Ticket], selection: Selection, after: Event | None) -> Receive:
         offers = {ticket.offer for ticket in tickets}
         if offers & self._fetching:
             raise ValueError(f"Request {selection.request!r} is already being fetched.")
         numbers = [next(self._numbers) for _ in tickets]
         on_end = functools.partial(self._end_fetch, numbers)
-        receive = Receive(self._reactor, self._layout, selection, on_end)
+        receive = Receive(self._reactor, self._layout, self._device, selection, after, on_end)
         receive.begin()
         self._fetching |= offers
         self._senders[receive] = set()

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorferry.arguments import integer
+from tensorferry.cuda.copies import on_host
 from tensorferry.kv.cache import Geometry
 from tensorferry.kv.layout import KVLayout
-from tensorferry.tensors.frameworks import to_numpy
 from tensorferry.transfer.plan import Numbers
 
 MAX_TEXT = 1024  # Bytes of a request id or a digest.
@@ -82,7 +82,7 @@ def _digest(digest: str | bytes | None) -> bytes:
 
 def _table(block_ids: Any, num_tokens: int, geometry: Geometry) -> Numbers:
     """The entries that cover the tokens. Later ones may be an engine's padding."""
-    ids = to_numpy(block_ids) if hasattr(block_ids, "__dlpack__") else np.asarray(block_ids)
+    ids = on_host(block_ids) if hasattr(block_ids, "__dlpack__") else np.asarray(block_ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
             f"block_ids must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."

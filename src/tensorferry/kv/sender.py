@@ -2,11 +2,13 @@
 
 from concurrent.futures import Future
 
+from tensorferry.cuda.streams import Event
 from tensorferry.errors import TensorferryError
 from tensorferry.kv import messages
 from tensorferry.kv.job import Report
 from tensorferry.kv.offers import Offers
 from tensorferry.kv.peer import Consumer
+from tensorferry.kv.readiness import Readiness
 from tensorferry.kv.selection import Selection
 from tensorferry.kv.writes import Write
 from tensorferry.transfer.reactor import Reactor
@@ -17,7 +19,8 @@ class Sender:
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
-        self.offers = Offers(reactor)
+        self._readiness = Readiness(reactor)
+        self.offers = Offers(reactor, self._readiness)
         self._writes: dict[str, dict[Write, object]] = {}  # By request, each with its link.
 
     def write(
@@ -28,9 +31,12 @@ class Sender:
         layer: int | None,
         timeout: float | None,
         receivers: int,
+        after: Event | None,
     ) -> Write:
         write = Write(self._reactor, future, selection, layer, timeout, receivers, self._forget)
         self._writes.setdefault(write.request, {})[write] = link
+        if after:
+            self._readiness.hold_back(write, after)
         return write
 
     def writes_of(self, link: object, request: str | None = None) -> list[Write]:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, PeerLost, TensorferryError, Unavailable
 from tensorferry.kv.cache import Memory
 from tensorferry.kv.messages import Hello
@@ -50,7 +51,8 @@ class Switchboard:
         self.reactor = Reactor()
         self._local = Local(self.reactor, settings.memory, settings.model, settings.transport)
         self.sender = Sender(self.reactor)
-        self.receiver = Receiver(self.reactor, settings.memory.geometry.layout, self._reach_issuer)
+        layout, device = settings.memory.geometry.layout, settings.memory.regions.device
+        self.receiver = Receiver(self.reactor, layout, device, self._reach_issuer)
         self.closed = False
         self._peers: set[Consumer | Producer] = set()
         self._dialled: dict[Target, Consumer | Producer] = {}
@@ -69,7 +71,6 @@ class Switchboard:
         except BaseException:
             self.reactor.stop()
             raise
-        layout = settings.memory.geometry.layout
         self.address = self._network.address
         self.issuer = Ticket(
             self.address, self._network.incarnation, layout.tp_size, layout.tp_rank
@@ -90,6 +91,11 @@ class Switchboard:
                 return then(error)
             self._dialling[target] = [then]
             self._no_dials.clear()
+
+    def pending(self, stream: object) -> Event | None:
+        """The caller's unfinished GPU work, if any. Call it on that thread, without the lock."""
+        event = self._local.memory.mark(stream)
+        return None if event is None or event.done() else event
 
     def check_open(self) -> None:
         if self.closed:

@@ -39,6 +39,9 @@ class Write(Holder):
             self._holds[peer] = hold = peer.take(self)
         except TensorferryError as error:
             return self.end(error)
+        self._once_ready(peer, hold, lambda: self._tell(peer, hold))
+
+    def _tell(self, peer: Consumer, hold: int) -> None:
         if peer.last_selection == self._selection:
             peer.channel.send(messages.WriteAgain(hold, self._layer))
         else:

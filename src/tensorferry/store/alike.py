@@ -43,7 +43,8 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, description: bytes, nbytes: int) -> Form:
         (header, *_), total = codec.encode((description, np.broadcast_to(np.uint8(0), nbytes)))
-        return cls(description, nbytes, bytes(header), total)
+        assert isinstance(header, bytes)
+        return cls(description, nbytes, header, total)
 
     @property
     def batch(self) -> int:

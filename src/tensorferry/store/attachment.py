@@ -60,13 +60,15 @@ class Attachment:
 
     def write(self, source: _native.Walk, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         """Copy into space that is reserved for this client."""
-        if (
-            source.nbytes >= _POPULATE_FROM
-            and (span := max(offsets) - min(offsets)) < source.nbytes
-        ):
+        if source.nbytes >= _POPULATE_FROM:
+            self.warm(offsets, sizes)
+        _native.copy(source, _native.Walk.extents(self.writable, offsets, sizes), _native.Gate())
+
+    def warm(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        """Fill the page tables of reserved space at once, if it lies together."""
+        if (span := max(offsets) - min(offsets)) < sum(sizes):
             start = min(offsets) - min(offsets) % mmap.PAGESIZE
             populate(self.writable[start : min(offsets) + span + sizes[-1]], write=True)
-        _native.copy(source, _native.Walk.extents(self.writable, offsets, sizes), _native.Gate())
 
     def map_privately(self, pin: _native.Pin) -> Array:
         """A copy-on-write view of the value, which keeps it pinned."""

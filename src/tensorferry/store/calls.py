@@ -11,6 +11,7 @@ from tensorferry import _native
 from tensorferry.arguments import seconds
 from tensorferry.errors import Missing
 from tensorferry.store import protocol
+from tensorferry.store.gpu import GpuValues, has_gpu_tensors
 from tensorferry.store.protocol import check_keys
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Stream
@@ -20,6 +21,7 @@ from tensorferry.tensors.dtypes import Array, carrier
 from tensorferry.tensors.frameworks import aligned_empty, converter
 
 _T = TypeVar("_T")
+_MAY_WAIT = 1 << 62  # As a Copy's size: any copy with a GPU may wait, so it stays off a loop.
 next_id = itertools.count().__next__
 
 
@@ -47,35 +49,59 @@ def mset(
     *,
     ttl: float | None = None,
     cache: bool = False,
+    stream: object = None,
 ) -> Steps[None]:
     """Store all of the values at once, or none. With `cache`, they may be evicted to make room."""
     keys, ttl, values = check_keys(keys), seconds("ttl", ttl), list(values)
     if len(values) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but {len(values)} values.")
-    return write(session, keys, list(map(encode, values)), ttl, bool(cache))
+    return write(session, keys, list(map(encode, values)), ttl, bool(cache), stream)
 
 
 def set(
-    session: Session, key: str, value: Any, *, ttl: float | None = None, cache: bool = False
+    session: Session,
+    key: str,
+    value: Any,
+    *,
+    ttl: float | None = None,
+    cache: bool = False,
+    stream: object = None,
 ) -> Steps[None]:
-    """Store a value, in place of any earlier one. With `cache`, it may be evicted to make room."""
-    return write(session, check_keys([key]), [encode(value)], seconds("ttl", ttl), bool(cache))
+    """Store a value, in place of any earlier one. With `cache`, it may be evicted to make room.
+
+    GPU tensors are read after the work queued on `stream`, or on their framework's current one.
+    """
+    return write(
+        session, check_keys([key]), [encode(value)], seconds("ttl", ttl), bool(cache), stream
+    )
 
 
 def write(
-    session: Session, keys: list[str], encoded: list[Encoded], ttl: float | None, cache: bool
+    session: Session,
+    keys: list[str],
+    encoded: list[Encoded],
+    ttl: float | None,
+    cache: bool,
+    stream: object = None,
 ) -> Steps[None]:
     number, sizes = next_id(), [value.nbytes for value in encoded]
+    inline, attachment = sum(sizes) <= protocol.INLINE_BYTES, session.attachment
+    gpu = GpuValues(encoded, stream) if has_gpu_tensors(encoded) else None
+    if gpu and (inline or not attachment):
+        encoded, gpu = (yield Copy(gpu.on_host, _MAY_WAIT)), None
     try:
-        if sum(sizes) <= protocol.INLINE_BYTES:
+        if inline:
             yield protocol.Put(number, keys, [_native.join(e.parts) for e in encoded], ttl, cache)
             return
-        source = _native.Walk.over([part for value in encoded for part in value.parts])
         offsets = (yield protocol.Reserve(number, keys, sizes)).numbers
-        if attachment := session.attachment:
-            yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
+        if gpu and attachment:
+            yield Copy(lambda: gpu.write(attachment, offsets, sizes), _MAY_WAIT)
         else:
-            yield Stream(lambda streams: streams.upload(number, source))
+            source = _native.Walk.over([part for value in encoded for part in value.parts])
+            if attachment:
+                yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
+            else:
+                yield Stream(lambda streams: streams.upload(number, source))
         yield protocol.Commit(number, ttl, cache)
     except BaseException as error:
         yield from _release_after(error, number)
@@ -91,6 +117,7 @@ def mget(
     timeout: float | None = 0,
     framework: str | None = None,
     copy: bool | None = None,
+    stream: object = None,
 ) -> Steps[list[Any]]:
     """One snapshot of the keys. It waits up to `timeout` for all; `default` fills in the absent.
 
@@ -102,18 +129,19 @@ def mget(
         raise ValueError(f"There are {len(keys)} keys, but out has {len(out)} entries.")
     sources, _ = yield from fetch(session, keys, seconds("timeout", timeout), default is ...)
 
-    def finish() -> list[Any]:
-        if out is None:
-            return [default if s is None else unpack(s, framework, copy) for s in sources]
-        filling = Filling()
-        results = [
-            default if source is None else filling.match(source, into, f"out for {key!r}")
-            for key, source, into in zip(keys, sources, out, strict=True)
-        ]
-        filling.fill()
-        return results
+    def unpacked() -> list[Any]:
+        return [default if s is None else unpack(s, framework, copy) for s in sources]
 
-    results: list[Any] = yield Copy(finish, _bytes_to_copy(sources, out, framework, copy))
+    if out is None:
+        results: list[Any] = yield Copy(unpacked, _bytes_to_copy(sources, framework, copy))
+        return results
+    filling = Filling()
+    results = [
+        default if source is None else filling.match(source, into, f"out for {key!r}")
+        for key, source, into in zip(keys, sources, out, strict=True)
+    ]
+    on_gpu = filling.follow(stream)
+    yield Copy(filling.fill, _MAY_WAIT if on_gpu else _bytes_to_copy(sources, out))
     return results
 
 
@@ -125,16 +153,18 @@ def get(
     timeout: float | None = 0,
     framework: str | None = None,
     copy: bool | None = None,
+    stream: object = None,
 ) -> Steps[Any]:
     """The value, or Missing once `timeout` has passed. Tensors stay valid while referenced.
 
     numpy gets read-only views. Other frameworks get a copy-on-write mapping, or a copy where that
     is cheaper; `copy` insists on one or the other. `out` has the value's structure, and is checked
-    whole before any of its tensors is written.
+    whole before any of its tensors is written. Those on a GPU are written after the work queued on
+    `stream`, or on their framework's current one.
     """
     outs = None if out is None else [out]
     [value] = yield from mget(
-        session, [key], out=outs, timeout=timeout, framework=framework, copy=copy
+        session, [key], out=outs, timeout=timeout, framework=framework, copy=copy, stream=stream
     )
     return value
 

@@ -145,6 +145,7 @@ class Store:
         timeout: float | None = 0,
         framework: str | None = None,
         copy: bool | None = None,
+        stream: object = None,
     ) -> Any:
         # A value that is here and now needs no steps, which would double the time that it takes.
         session = self._connection.current
@@ -152,7 +153,9 @@ class Store:
             pin = attachment.lookup.get(attachment, key) if session.pid == os.getpid() else None
             if pin is not None:
                 return unpack(pin, framework, copy)
-        return self._get(key, out=out, timeout=timeout, framework=framework, copy=copy)
+        return self._get(
+            key, out=out, timeout=timeout, framework=framework, copy=copy, stream=stream
+        )
 
     get.__doc__ = calls.get.__doc__
 

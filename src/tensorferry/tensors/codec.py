@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from tensorferry import _native
 from tensorferry.errors import Corrupt
+from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array, carrier, numpy_dtype
-from tensorferry.tensors.frameworks import ALIGNMENT, Bits, framework_of, to_bits
+from tensorferry.tensors.frameworks import ALIGNMENT, Bits, framework_of, readable_bits
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 1 << 20
@@ -27,6 +29,9 @@ _MAPPINGS = {dict: DICT, OrderedDict: ORDERED_DICT}
 _unpack = msgspec.msgpack.Decoder().decode
 
 
+Part = Array | DeviceArray | bytes
+
+
 class Blank(NamedTuple):
     """A tensor whose bytes the caller will fill in. It can only be a whole value."""
 
@@ -38,7 +43,7 @@ class Blank(NamedTuple):
 class Encoded(NamedTuple):
     """The value is its parts end to end. Tensors are the caller's own memory, with any strides."""
 
-    parts: list[Array | bytes]
+    parts: list[Part]
     nbytes: int
 
 
@@ -64,9 +69,7 @@ def blank_header(blank: Blank) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_form(
-    shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> tuple[Array | bytes, Array | bytes, int]:
+def _array_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int]:
     (header, _, padding), nbytes = _encode(np.broadcast_to(np.empty((), dtype), shape))
     return header, padding, nbytes
 
@@ -87,7 +90,7 @@ class _Refused(Exception):
 
 class _Encoder:
     def __init__(self) -> None:
-        self.parts: list[Array | bytes] = []
+        self.parts: list[Part] = []
         self.nbytes = 0
         self._containers = 0
 
@@ -112,7 +115,7 @@ class _Encoder:
             return self._container(value, depth + 1)
         if isinstance(value, np.generic):
             array, dtype = self._bits(value)
-            return [SCALAR, dtype, array.tobytes()]
+            return [SCALAR, dtype, _native.join([array])]
         if framework := framework_of(value):
             array, dtype = self._bits(value)
             return [TENSOR, self._frame(array, array.nbytes), dtype, array.shape, framework]
@@ -142,7 +145,7 @@ class _Encoder:
                 raise
         return node
 
-    def _frame(self, data: Array | bytes, nbytes: int) -> int:
+    def _frame(self, data: Part, nbytes: int) -> int:
         offset, padding = self.nbytes, _PADDING[-nbytes % ALIGNMENT]
         self.parts += data, padding
         self.nbytes += nbytes + len(padding)
@@ -151,7 +154,7 @@ class _Encoder:
     @staticmethod
     def _bits(tensor: Any) -> Bits:
         try:
-            return to_bits(tensor)
+            return readable_bits(tensor)
         except (TypeError, ValueError) as error:
             raise _Refused(TypeError, error) from None
 

@@ -1,16 +1,23 @@
-"""Host memory to and from DLPack, in every dtype of the table."""
+"""Tensors to and from DLPack, in every dtype of the table."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _native
 from tensorferry.errors import Unavailable
+from tensorferry.tensors.device import CUDA, DeviceArray
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier
 
 _NAMES = {key: name for name, key in DTYPES.items()}
 _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # Also pinned memory of CUDA and of ROCm.
+_CUDA_DEVICES = (CUDA, 13)  # Also managed memory.
+
+
+class OtherAccelerator(Unavailable):
+    """The tensor is neither in host memory nor on a CUDA GPU."""
 
 
 class Exporter:
@@ -35,15 +42,25 @@ class _Imported:
         self.__array_interface__ = interface
 
 
-def import_array(tensor: Any) -> tuple[Array, str]:
-    """A numpy view of the bits of a DLPack tensor in host memory, and the name of its dtype."""
-    device, _ = tensor.__dlpack_device__()
-    if device not in _HOST_DEVICES:
-        raise Unavailable(
-            f"This tensor is on an accelerator (DLPack device type {int(device)}), and tensorferry "
-            "handles host memory only. Move it to the CPU first."
+def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArray, str]:
+    """A view of the bits of a DLPack tensor, and the name of its dtype."""
+    try:
+        kind, device = tensor.__dlpack_device__()
+    except (BufferError, RuntimeError, ValueError):  # DLPack has no number for some devices.
+        if getattr(tensor, "is_meta", False):
+            raise
+        kind = device = None
+    if kind == CUDA and framework == "paddle" and sys.modules["paddle"].is_compiled_with_rocm():
+        kind = None
+    if kind in _HOST_DEVICES:
+        capsule = tensor.__dlpack__()
+    elif kind in _CUDA_DEVICES:
+        capsule = _cuda_capsule(tensor, framework, device)
+    else:
+        raise OtherAccelerator(
+            "This tensor is on an accelerator other than a CUDA GPU, so tensorferry cannot use its "
+            "memory in place. Move it to the CPU first."
         )
-    capsule = tensor.__dlpack__()
     address, code, bits, shape, strides = _native.describe_capsule(capsule)
     if (code, bits) not in _NAMES:
         raise ValueError(f"Unsupported dtype {tensor.dtype}.")
@@ -51,11 +68,22 @@ def import_array(tensor: Any) -> tuple[Array, str]:
     dtype = carrier(name)
     if 0 in shape:
         return np.empty(shape, dtype), name
+    steps = tuple(stride * dtype.itemsize for stride in strides) or None
+    if kind in _CUDA_DEVICES:
+        return DeviceArray(address, tuple(shape), steps, name, device, capsule, framework), name
     interface: dict[str, object] = {
         "version": 3,
         "data": (address, False),
         "typestr": dtype.str,
         "shape": tuple(shape),
-        "strides": tuple(stride * dtype.itemsize for stride in strides) or None,
+        "strides": steps,
     }
     return np.asarray(_Imported(capsule, interface)), name
+
+
+def _cuda_capsule(tensor: Any, framework: str | None, device: int) -> object:
+    """With -1 nothing is ordered, since we follow that framework's own current stream."""
+    if framework == "torch":
+        with sys.modules["torch"].cuda.device(device):  # It exports only from its current GPU.
+            return tensor.__dlpack__(stream=-1)
+    return tensor.__dlpack__(stream=-1) if framework == "paddle" else tensor.__dlpack__()

@@ -9,28 +9,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorferry._native import address_of, make_capsule
-from tensorferry.errors import Unavailable
-from tensorferry.tensors.dlpack import Exporter, import_array
+from tensorferry.errors import CudaError, Unavailable
+from tensorferry.tensors import accelerators
+from tensorferry.tensors.device import DeviceArray
+from tensorferry.tensors.dlpack import Exporter, OtherAccelerator, import_array
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
 
 ALIGNMENT = 64  # JAX copies whatever is less aligned.
 
 
 class Bits(NamedTuple):
-    """A tensor in a form that needs no ml_dtypes: `array` has the dtype's carrier."""
+    """A tensor in a form that needs no ml_dtypes: a host `array` has the dtype's carrier."""
 
+    array: Array | DeviceArray
+    dtype: str
+
+
+class HostBits(NamedTuple):
     array: Array
     dtype: str
 
 
 def to_numpy(tensor: Any) -> Array:
     """A view of the tensor's memory, with its strides, that keeps the memory alive."""
-    array, dtype = _view(tensor)
-    return array.view(numpy_dtype(dtype))
+    array, dtype = view_bits(tensor)
+    return _on_host(array).view(numpy_dtype(dtype))
 
 
-def to_bits(tensor: Any) -> Bits:
-    """The tensor's values, for reading: a view, unless its memory holds them in another form."""
+def to_bits(tensor: Any) -> HostBits:
+    """`readable_bits`, for a caller that cannot take a CUDA tensor."""
+    array, dtype = readable_bits(tensor)
+    return HostBits(_on_host(array), dtype)
+
+
+def _on_host(array: Array | DeviceArray) -> Array:
+    if isinstance(array, DeviceArray):
+        raise ValueError("This tensor is on a GPU, and one in host memory is needed here.")
+    return array
+
+
+def readable_bits(tensor: Any) -> Bits:
+    """The tensor's values, for reading: a view, unless only a copy can show them."""
     if isinstance(tensor, np.ndarray):
         if not tensor.dtype.isnative:
             tensor = tensor.astype(tensor.dtype.newbyteorder("="))
@@ -38,20 +57,29 @@ def to_bits(tensor: Any) -> Bits:
         tensor = np.asarray(tensor)
     elif _is_unresolved(tensor):
         tensor = tensor.resolve_conj().resolve_neg()
-    return _view(tensor)
+    try:
+        return view_bits(tensor)
+    except OtherAccelerator:
+        return view_bits(accelerators.to_host(tensor, framework_of(tensor)))
 
 
 def writable_bits(tensor: Any) -> Bits:
     """A view through which each of the tensor's elements can be written."""
-    bits = _view(tensor)
-    if framework_of(tensor) == "jax" or not bits.array.flags.writeable:
+    if framework_of(tensor) == "jax":
+        raise ValueError("it is read-only.")
+    bits = view_bits(tensor)
+    if is_read_only(bits.array):
         raise ValueError("it is read-only.")
     if overlaps_itself(bits.array):
         raise ValueError("its elements overlap in memory.")
     return bits
 
 
-def overlaps_itself(array: Array) -> bool:
+def is_read_only(array: Array | DeviceArray) -> bool:
+    return isinstance(array, np.ndarray) and not array.flags.writeable
+
+
+def overlaps_itself(array: Array | DeviceArray) -> bool:
     spanned = array.itemsize
     for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if count > 1 and stride < spanned and array.size:
@@ -71,6 +99,8 @@ def _framework_of_type(kind: type) -> str | None:
     if not hasattr(kind, "__dlpack__") or kind.__name__ == "MaskedArray":
         return None
     packages = {base.__module__.partition(".")[0].removesuffix("lib") for base in kind.__mro__}
+    if "tensorferry" in packages:  # A GPU Buffer, whose values come back as numpy's.
+        return "numpy"
     return next((name for name in _CONVERTERS if name in packages), None)
 
 
@@ -79,7 +109,8 @@ def _is_unresolved(tensor: Any) -> bool:
     return hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj())
 
 
-def _view(tensor: Any) -> Bits:
+def view_bits(tensor: Any) -> Bits:
+    """The tensor's own memory, on the host or a CUDA GPU."""
     if isinstance(tensor, np.ndarray):
         dtype = dtype_name(tensor.dtype)
         return Bits(np.asarray(tensor).view(carrier(dtype)), dtype)
@@ -93,9 +124,10 @@ def _view(tensor: Any) -> Bits:
             "Call .resolve_conj().resolve_neg() on it first."
         )
     try:
-        return Bits(
-            *import_array(tensor.detach() if getattr(tensor, "requires_grad", 0) else tensor)
-        )
+        plain = tensor.detach() if getattr(tensor, "requires_grad", 0) else tensor
+        return Bits(*import_array(plain, framework_of(tensor)))
+    except CudaError:
+        raise
     except (BufferError, RuntimeError) as error:  # Sparse or quantised, for example.
         raise TypeError(f"This tensor is not plain strided memory: {error}") from error
 
@@ -121,9 +153,19 @@ def converter(framework: str) -> Callable[[Array, str], Any]:
         raise Unavailable(f"framework={framework!r} needs that package: {error}.") from error
 
 
-def require_host(device: object) -> None:
-    if device is not None and str(device) not in ("cpu", "cpu:0", "Place(cpu)"):
-        raise Unavailable(f"device={device!r}: tensorferry handles host memory only.")
+def from_device(buffer: object, dtype: str, framework: str) -> Any:
+    """A view, in torch, JAX or Paddle, of GPU memory that speaks DLPack."""
+    converter(framework)(np.empty(0, carrier(dtype)), dtype)  # TypeError if it lacks the dtype.
+    module = importlib.import_module(framework)
+    try:
+        if framework != "jax":
+            return module.from_dlpack(buffer)
+        with module.enable_x64(True):
+            return module.dlpack.from_dlpack(buffer)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise Unavailable(
+            f"{framework} cannot view GPU memory ({error}). Install its CUDA build."
+        ) from error
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

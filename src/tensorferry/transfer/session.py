@@ -12,12 +12,13 @@ from tensorferry import _native
 from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
 from tensorferry.transfer.plan import Pieces, Plan
-from tensorferry.transfer.regions import Regions, locate
+from tensorferry.transfer.regions import Place, Regions, locate
 from tensorferry.transfer.transports import TRANSPORTS
 from tensorferry.transfer.transports.base import PeerRegion, Puller, Server
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
 _ZERO = np.zeros(1, np.int64)
+_DIRECT = "cuda-ipc"  # Every other transport stages GPU memory.
 
 
 class Exposed(Message, frozen=True):
@@ -40,7 +41,10 @@ class Source:
         self.holds = HoldTable()
         self.server: Server | None = None
         exposed = Regions([*regions.all, self.holds.region])
-        described = [PeerRegion(r.address, r.nbytes, r.fd is not None) for r in exposed.all]
+        described = [
+            PeerRegion(r.address, r.nbytes, r.fd is not None, r.device is not None)
+            for r in exposed.all
+        ]
         wire.send(Exposed(described, demand))
         try:
             while not (choice := wire.receive(Choice)).final:
@@ -55,12 +59,15 @@ class Source:
 
 
 class Reader:
-    """One thread reads and closes it; any thread may `interrupt` it."""
+    """One thread reads and closes it; any thread may `interrupt` it.
 
-    def __init__(self, wire: Wire, demand: str | None) -> None:
+    `device` is the GPU that it will copy to, or None for host memory.
+    """
+
+    def __init__(self, wire: Wire, demand: str | None, device: int | None = None) -> None:
         exposed = wire.receive(Exposed)
         try:
-            self.choice, self._puller = _choose(wire, exposed, demand)
+            self.choice, self._puller = _choose(wire, exposed, demand, device)
         except Unavailable as error:
             wire.send(Refusal.of(error))
             raise
@@ -78,13 +85,13 @@ class Reader:
 
         False means that the gate was closed or a hold was revoked.
         """
-        self._puller.pull(plan.source, _native.Walk(into.table, plan.destination), gate)
+        self._puller.pull(plan.source, into.resolve(plan.destination), gate)
         _native.fence()  # The holds must be looked at after the bytes.
         slots = np.array([hold % MAX_HOLDS * 8 for hold in holds], np.int64)
         seen = [Pieces(_ZERO, _ZERO, _ZERO, (), slots.nbytes)]
         self._puller.pull(
             [Pieces(self._hold_region, _ZERO, slots, (), 8)],
-            _native.Walk(self._seen_regions.table, seen),
+            Place(_native.Walk(self._seen_regions.table, seen)),
             gate,
         )
         return not gate.closed and self._seen[: len(holds)].tolist() == list(holds)
@@ -96,23 +103,32 @@ class Reader:
         self._puller.close()
 
 
-def _choose(wire: Wire, exposed: Exposed, demand: str | None) -> tuple[Choice, Puller]:
+def _choose(
+    wire: Wire, exposed: Exposed, demand: str | None, device: int | None
+) -> tuple[Choice, Puller]:
     if demand and exposed.demand and demand != exposed.demand:
         raise Unavailable(
             f"The sender demands transport {exposed.demand!r}, and the receiver {demand!r}."
         )
     demand = demand or exposed.demand
     skipped: dict[str, str] = {}
+    has_gpu = device is not None or any(region.on_gpu for region in exposed.regions)
     for name, transport in TRANSPORTS.items():
+        if name == _DIRECT and not (has_gpu or demand == name):
+            continue
         if demand not in (None, name):
             skipped[name] = f"transport={demand!r} was demanded"
-        elif obstacle := transport.obstacle(wire, exposed.regions):
+        elif obstacle := transport.obstacle(wire, exposed.regions, device):
             skipped[name] = obstacle
         else:
             wire.send(Choice(name, {}, final=False))
             try:
-                return Choice(name, skipped, final=True), transport.attach(wire, exposed.regions)
+                puller = transport.attach(wire, exposed.regions, device)
             except Unavailable as error:
-                skipped[name] = str(error)
+                skipped[name] = str(error).rstrip(".")
+                continue
+            if _DIRECT in skipped:
+                skipped[_DIRECT] += ". GPU memory is staged through pinned host memory"
+            return Choice(name, skipped, final=True), puller
     reason = skipped.get(demand or "tcp", "this version does not have it")
     raise Unavailable(f"Cannot use transport {demand!r}: {reason}.")

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple, Protocol
 
-from tensorferry._native import Gate, Walk
+from tensorferry._native import Gate
 from tensorferry.transfer.plan import Pieces
-from tensorferry.transfer.regions import Regions
+from tensorferry.transfer.regions import Place, Regions
 from tensorferry.transfer.wire import Wire
 
 OTHER_HOST = (
     "the peer is on another host or in another network namespace; "
     "containers on one host can meet at a socket path that they share"
 )
+ON_GPU = "the source is on a GPU"
 
 
 class PeerRegion(NamedTuple):
@@ -19,6 +20,7 @@ class PeerRegion(NamedTuple):
     address: int
     nbytes: int
     shared: bool
+    on_gpu: bool = False
 
 
 class End:
@@ -42,20 +44,24 @@ class Server(End):
 class Puller(End):
     """A reader's end."""
 
-    def pull(self, source: list[Pieces], destination: Walk, gate: Gate) -> None:
+    def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
         """Copy the pieces, writing only through the gate. A later pull sees memory no older.
 
+        A transport that moves only host memory reaches the destination through `staging.fill`.
         ValueError if they lie outside the source's regions; OSError or PeerLost if it has gone.
         """
         raise NotImplementedError
 
 
 class Transport(Protocol):
-    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
-        """Why this cannot work, and the remedy, if the reader can tell without trying."""
+    def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> str | None:
+        """Why this cannot work, and the remedy, if the reader can tell without trying.
+
+        `device` is the GPU that the reader will copy to, or None for host memory.
+        """
 
     def serve(self, wire: Wire, regions: Regions) -> Server | None:
         """The source's half of the set-up."""
 
-    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+    def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         """The reader's half. It raises Unavailable only after reading all that `serve` sent."""

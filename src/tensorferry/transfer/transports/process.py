@@ -1,5 +1,6 @@
 """`process`: the reader has the kernel copy from the source's address space, with threads."""
 
+import functools
 import socket
 import struct
 
@@ -8,9 +9,10 @@ import numpy as np
 from tensorferry import _native
 from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
+from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
-from tensorferry.transfer.regions import Regions, region_table
-from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller
+from tensorferry.transfer.regions import Place, Regions, region_table
+from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller
 from tensorferry.transfer.wire import Wire
 
 _CREDENTIALS = struct.Struct("iII")
@@ -23,9 +25,11 @@ def _peer_pid(wire: Wire) -> int:
 
 
 class Process:
-    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> str | None:
         if not wire.is_local:
             return OTHER_HOST
+        if any(region.on_gpu for region in regions):
+            return ON_GPU
         if not _peer_pid(wire):
             return "the peer is in another PID namespace; let the two containers share one"
         return None
@@ -33,13 +37,13 @@ class Process:
     def serve(self, wire: Wire, regions: Regions) -> None:
         pass
 
-    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+    def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         puller = _Remote(_peer_pid(wire), regions)
         first, probe = np.zeros(1, np.int64), np.zeros(1, np.uint8)
         one_byte = [Pieces(first, first, first, (), 1)]
         try:
             destination = _native.Walk(region_table([(address_of(probe), 1)]), one_byte)
-            puller.pull(one_byte, destination, _native.Gate())
+            puller.pull(one_byte, Place(destination), _native.Gate())
         except OSError as error:
             raise Unavailable(
                 f"the kernel denies process_vm_readv ({error.strerror}); run both sides as one "
@@ -50,8 +54,8 @@ class Process:
 
 class _Remote(Puller):
     def __init__(self, pid: int, regions: list[PeerRegion]) -> None:
-        self._pid = pid
+        self._read = functools.partial(_native.read_process, pid)
         self._table = region_table((region.address, region.nbytes) for region in regions)
 
-    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
-        _native.read_process(self._pid, _native.Walk(self._table, source), destination, gate)
+    def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
+        staging.fill_from(_native.Walk(self._table, source), destination, gate, self._read)

@@ -6,17 +6,20 @@ from tensorferry import _native
 from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
 from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
-from tensorferry.transfer.regions import Regions, region_table
+from tensorferry.transfer.regions import Place, Regions, region_table
 from tensorferry.transfer.shared_memory import map_peer_segment
-from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller
+from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller
 from tensorferry.transfer.wire import Wire
 
 
 class Shm:
-    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> str | None:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> str | None:
         if not wire.is_local:
             return OTHER_HOST
+        if any(region.on_gpu for region in regions):
+            return ON_GPU
         if not all(region.shared for region in regions):
             return "the source is not in shared memory; let tensorferry allocate it"
         return None
@@ -24,7 +27,7 @@ class Shm:
     def serve(self, wire: Wire, regions: Regions) -> None:
         wire.send_fds([region.fd for region in regions.all if region.fd is not None])
 
-    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+    def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         fds = wire.receive_fds(len(regions))
         try:
             return _Mapped(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
@@ -40,8 +43,8 @@ class _Mapped(Puller):
         self._views = views
         self._table = region_table((address_of(view), view.nbytes) for view in views)
 
-    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
-        _native.copy(_native.Walk(self._table, source), destination, gate)
+    def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
+        staging.fill_from(_native.Walk(self._table, source), destination, gate, _native.copy)
 
     def close(self) -> None:
         self._table = region_table([])

@@ -8,10 +8,11 @@ import ipaddress
 import socket
 
 from tensorferry import _native
-from tensorferry.errors import TensorferryError
+from tensorferry.errors import CudaError, TensorferryError
+from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.reactor import log
-from tensorferry.transfer.regions import Regions
+from tensorferry.transfer.regions import Place, Regions
 from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server
 from tensorferry.transfer.wire import Message, Wire
 
@@ -23,13 +24,13 @@ class Read(Message, frozen=True):
 
 
 class Tcp:
-    def obstacle(self, wire: Wire, regions: list[PeerRegion]) -> None:
+    def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> None:
         return None
 
     def serve(self, wire: Wire, regions: Regions) -> Server:
         return _Streamer(wire.sibling(), regions)
 
-    def attach(self, wire: Wire, regions: list[PeerRegion]) -> Puller:
+    def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         lane = wire.sibling()
         lane.watch_liveness()  # Its reader may be watching nothing else.
         return _Stream(lane)
@@ -60,10 +61,13 @@ class _Streamer(_Lane, Server):
         self._regions = regions
 
     def serve(self) -> None:
+        fd = self._wire.socket.fileno()
         try:
             while True:
-                walk = _native.Walk(self._regions.table, self._wire.receive(Read).pieces)
-                _native.send(self._wire.socket.fileno(), walk)
+                source = self._regions.resolve(self._wire.receive(Read).pieces)
+                staging.drain(source, lambda window, _: _native.send(fd, window))
+        except CudaError as error:
+            log.error("Cannot stream to %s: %s", self._wire.peer, error)
         except (TensorferryError, OSError, ValueError, TypeError) as error:
             log.debug("Stopped streaming to %s: %s", self._wire.peer, error)
         finally:
@@ -71,6 +75,7 @@ class _Streamer(_Lane, Server):
 
 
 class _Stream(_Lane, Puller):
-    def pull(self, source: list[Pieces], destination: _native.Walk, gate: _native.Gate) -> None:
+    def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
         self._wire.send(Read(source))
-        _native.receive(self._wire.socket.fileno(), destination, gate)
+        fd = self._wire.socket.fileno()
+        staging.fill(destination, gate, lambda window, _: _native.receive(fd, window, gate))

@@ -1,0 +1,112 @@
+"""The GPU path against its targets, on the KV workload. Run it with `make bench-gpu`."""
+
+import argparse
+import time
+
+from benchmarks.timing import interleave, medians
+from tensorferry import Store, _native, cuda
+from tensorferry.cli.gpus import ContiguousCopy, gpu_names
+from tensorferry.cli.trial import WORKLOADS, Handoff, Workload, gpu_pool
+from tensorferry.cuda import kernel
+from tensorferry.cuda.driver import context_of
+from tensorferry.kv.cache import memory_of
+from tensorferry.kv.coverage import Box
+from tensorferry.kv.layout import head_range
+from tensorferry.kv.reshard import Route
+from tensorferry.transfer.plan import Plan
+
+GPU = "cuda:0"
+
+
+class Pieces:
+    """The workload's pieces between two pools of this process."""
+
+    def __init__(self, work):
+        self._sides = [memory_of(gpu_pool(work.layout, work.pool, GPU)) for _ in range(2)]
+        source, destination = self._sides
+        plan, box = Plan([], []), Box(head_range(work.layout), range(work.tokens))
+        route = Route(source.geometry, destination.geometry)
+        route.extend(plan, *work.tables(0), box, list(range(work.layout.layers)))
+        walks = [s.regions.resolve(p).walk for s, p in zip(self._sides, plan, strict=True)]
+        words, self._tiles = _native.gather_table(*walks)
+        self._table = cuda.runtime().malloc(words.nbytes)
+        cuda.runtime().memcpy(self._table, words)
+        self._piece = work.piece
+        self._starts = [
+            [at for start, n in walk.spans() for at in range(start, start + n, work.piece)]
+            for walk in walks
+        ]
+        self._context, self._stream = context_of(0), cuda.runtime().stream()
+
+    def by_kernel(self, repeats=8):
+        started = time.monotonic()
+        for _ in range(repeats):
+            kernel.launch(self._context, self._stream.handle, self._table.address, self._tiles)
+        self._stream.synchronize()
+        return (time.monotonic() - started) / repeats
+
+    def one_by_one(self):
+        """Straight on the bindings, so that none of our checks count against it."""
+        copy, stream = self._context.api.cuMemcpyAsync, self._stream.handle
+        started = time.monotonic()
+        for source, destination in zip(*self._starts, strict=True):
+            (status,) = copy(destination, source, self._piece, stream)
+        self._stream.synchronize()
+        assert not int(status), status
+        return time.monotonic() - started
+
+
+def timed(call):
+    def run():
+        started = time.monotonic()
+        call()
+        return time.monotonic() - started
+
+    return run
+
+
+def measure(work, rounds):
+    cuda.runtime().set_device(0)
+    pieces, tensor = Pieces(work), cuda.runtime().malloc(work.nbytes)
+    with Handoff(work, "cuda-ipc", gpu=GPU) as handoff, Store(capacity="2GiB") as store:
+        runs = {
+            "contiguous copy": ContiguousCopy(work.nbytes, "within").run,
+            "gather kernel": pieces.by_kernel,
+            "hand-off between processes": handoff.run,
+            "a copy for each piece": pieces.one_by_one,
+            "pinned copy to the host": ContiguousCopy(work.nbytes, "to host").run,
+            "set": timed(lambda: store.set("k", tensor)),
+            "pinned copy from the host": ContiguousCopy(work.nbytes, "from host").run,
+            "get": timed(lambda: store.get("k", out=tensor)),
+        }
+        seconds = medians(interleave(runs, rounds))
+        handoff.verify()
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--blocks", type=int, default=WORKLOADS["KV"].blocks)
+    options = parser.parse_args()
+    work = Workload(WORKLOADS["KV"].layout, options.blocks, 2 * options.blocks)
+    took = measure(work, options.rounds)
+    print(f"{gpu_names()[0]}: {work.nbytes >> 20} MiB, medians of {options.rounds} rounds\n")
+    print("| Copy | ms | GB/s |\n|---|--:|--:|")
+    for name, seconds in took.items():
+        print(f"| {name} | {seconds * 1e3:.3f} | {work.nbytes / seconds / 1e9:.1f} |")
+    gather, whole = took["gather kernel"], took["hand-off between processes"]
+    print("\n| Target | Measured | |\n|---|--:|---|")
+    for name, value, least, most in [
+        ("kernel at 0.8 of a contiguous copy", took["contiguous copy"] / gather, 0.8, None),
+        ("at most 1 ms more from end to end", (whole - gather) * 1e3, None, 1),
+        ("10 times a copy for each piece", took["a copy for each piece"] / whole, 10, None),
+        ("set at 0.85 of a pinned copy", took["pinned copy to the host"] / took["set"], 0.85, None),
+        ("get at 0.85 of one", took["pinned copy from the host"] / took["get"], 0.85, None),
+    ]:
+        met = value >= least if most is None else value <= most
+        print(f"| {name} | {value:.2f} | {'met' if met else 'missed'} |")
+
+
+if __name__ == "__main__":
+    main()
