@@ -75,7 +75,7 @@ class Machine(RuleBasedStateMachine):
             return
         assert self.ledger.add(*self.column("x", len(labels)), labels, 0) == self.issued
         for index, label in enumerate(labels):
-            group = self.ledger.rows[self.issued].group.number
+            group = self.ledger.rows[self.issued].group.id
             with_room = [g for g, (of, n) in self.groups.items() if of == label and n < GROUP_SIZE]
             assert group in (with_room or [self.issued])
             self.groups.setdefault(group, [label, 0])[1] += 1
@@ -197,7 +197,7 @@ TestLedger.settings = settings(max_examples=100, stateful_step_count=80)
 def test_an_id_set_stays_sorted(toggled):
     ids, model = IdSet(), set()
     for number in toggled + toggled[::3]:
-        (ids.remove if number in model else ids.add)(number)
+        (ids.remove if number in model else ids.add)([number])
         model ^= {number}
     assert (list(ids), ids.count) == (sorted(model), len(model))
 

@@ -24,6 +24,8 @@ def test_ragged_tensors_keep_their_form(queue, framework):
     for dtype, shapes in [
         ("int32", [(3,), (0,), (17,), (16,)]),
         ("int32", [(5,)]),
+        ("int32", [(0,), (0,)]),
+        ("complex64", [(), (3, 1)]),
         ("bool", [(4,)] * 3),
         (ml_dtypes.bfloat16, [(2, 3), (), (1, 0, 2), (70,)]),
         ("float32", [(n * 37 % 9000,) for n in range(300)]),
@@ -46,6 +48,8 @@ def test_strided_swapped_and_differentiable_tensors(queue):
     grid = torch.arange(12.0, requires_grad=True).reshape(3, 4)
     column = [grid.T, grid[:, 1], grid[0, 0].expand(5)]
     assert_same(through(queue, column)["x"], column)
+    column = [each.detach() for each in column]
+    assert_same(through(queue, column)["x"], column)
     swapped = [np.arange(6, dtype=">i4").reshape(2, 3).T, np.arange(4, dtype=">i4")[::-1]]
     assert [x.tolist() for x in through(queue, swapped)["x"]] == [x.tolist() for x in swapped]
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
@@ -63,8 +67,9 @@ def test_a_field_holds_any_store_value(queue):
     assert [x["image"][-1] for x in nested] == list(range(5))
 
 
-def test_views_cannot_change_the_queue(queue, transport):
-    rows = queue.put({"x": [np.ones(3), np.ones(4)], "y": [torch.ones(3), torch.ones(4)]})
+@pytest.mark.parametrize("count", [4, 100_000])
+def test_views_cannot_change_the_queue(queue, transport, count):
+    rows = queue.put({"x": [np.ones(3), np.ones(4)], "y": [torch.ones(3), torch.ones(count)]})
     batch = take(queue, 2, ["x", "y"])
     batch["y"][0].add_(1)
     again = queue.get(rows, ["x", "y"])

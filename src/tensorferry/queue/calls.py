@@ -3,6 +3,7 @@
 from __future__ import annotations  # Or each nested function would build its types on every call.
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -182,8 +183,11 @@ def _read(
 ) -> Steps[dict[str, list[Any]]]:
     wanted: dict[int, list[int]] = {}
     for numbers, indexes in zip(places.packs, places.indexes, strict=True):
-        for number, index in zip(numbers, indexes, strict=True):
-            wanted.setdefault(number, []).append(index)
+        start = 0
+        for number, run in itertools.groupby(numbers):
+            end = start + len(list(run))
+            wanted.setdefault(number, []).extend(indexes[start:end])
+            start = end
     keys = [pack_key(queue.uid, number) for number in wanted]
     found, _ = yield from store.fetch(session, keys, 0, True)
     sources = [source for source in found if source is not None]
@@ -194,7 +198,7 @@ def _read(
             for (number, indexes), source in zip(wanted.items(), sources, strict=True)
         }
         return {
-            field: [next(values[number]) for number in numbers]
+            field: list(map(next, map(values.__getitem__, numbers)))
             for field, numbers in zip(fields, places.packs, strict=True)
         }
 

@@ -94,7 +94,7 @@ def _saved(row: Row | None) -> bytes | None:
     for cell in row.cells.values():
         cell.pack.saved = True
     cells = {name: (c.pack.number, c.index, c.length) for name, c in row.cells.items()}
-    group = (row.group.number, row.group.label, row.group.joined) if row.group else None
+    group = (row.group.id, row.group.label, row.group.joined) if row.group else None
     return _encode(_Row(cells, row.owed, row.aside, row.tries, group))
 
 

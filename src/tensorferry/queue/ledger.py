@@ -48,10 +48,8 @@ class Ledger:
         self._learn(column.field for column in columns)
         names, first = [column.field for column in columns], self.next_row
         fields, owed = self.mask(names), (1 << len(self.tasks)) - 1
-        rows = [
-            Row(number, now, owed, dict(zip(names, cells, strict=True)), None, fields)
-            for number, cells in enumerate(self._cells(columns, first_pack), first)
-        ]
+        tables = map(dict, map(zip, itertools.repeat(names), self._cells(columns, first_pack)))
+        rows = [Row(n, now, owed, cells, None, fields) for n, cells in enumerate(tables, first)]
         self.next_row += len(rows)
         for row, label in zip(rows, labels or (), strict=False):
             unfilled = self._unfilled.get(label)
@@ -67,7 +65,7 @@ class Ledger:
             self._join(row, group, label)
             self._set_joined(self.groups[group], joined)
         if row.aside:
-            self.aside.add(row.id)
+            self.aside.add([row.id])
         self._enter([row])
 
     def write(self, ids: list[int], columns: list[Column], first_pack: int) -> None:
@@ -116,8 +114,8 @@ class Ledger:
 
     def hand_out(self, task: Task, rows: list[Row]) -> None:
         """The rows must be waiting for the task."""
+        task.rows.remove(rows)
         for row in rows:
-            task.rows.remove(row.fields, row.id)
             row.flying |= task.bit
         task.flying += len(rows)
         self._list_groups(rows)
@@ -136,9 +134,7 @@ class Ledger:
     def give_back(self, task: Task, ids: Iterable[int], failed: Iterable[int]) -> None:
         """One that has failed too often is set aside for all tasks: they may need its fields."""
         rows = self._land(task, ids)
-        for row in rows:
-            if not row.aside & task.bit:
-                task.rows.add(row.fields, row.id)
+        task.rows.add(task.waiting(rows))
         self._list_groups(rows)
         spent, blamed = [], self.find(failed)
         for row in blamed:
@@ -208,9 +204,9 @@ class Ledger:
         return zip(*table, strict=True)
 
     def _enter(self, rows: list[Row]) -> None:
-        self.rows.update((row.id, row) for row in rows)
+        self.rows |= {row.id: row for row in rows}
         for task in self.tasks.values():
-            task.owed += sum(1 for row in rows if row.owed & task.bit)
+            task.owed += len([row for row in rows if row.owed & task.bit])
         self._list(rows)
 
     def _land(self, task: Task, ids: Iterable[int]) -> list[Row]:
@@ -232,7 +228,7 @@ class Ledger:
                 del group.members[row.id]
                 if not group.members:
                     self._set_joined(group, -1)
-                    del self.groups[group.number]
+                    del self.groups[group.id]
         self.let_go([cell.pack for row in rows for cell in row.cells.values()])
 
     def _note(self, rows: list[Row]) -> None:
@@ -241,21 +237,17 @@ class Ledger:
 
     def _mark_aside(self, row: Row, tasks: int) -> None:
         if bool(tasks) != bool(row.aside):
-            (self.aside.add if tasks else self.aside.remove)(row.id)
+            (self.aside.add if tasks else self.aside.remove)([row.id])
         row.aside = tasks
 
     def _unlist(self, rows: list[Row]) -> None:
         """Take rows out of the tasks' indexes, so that they can change. `_list` puts them back."""
         for task in self.tasks.values():
-            for row in rows:
-                if row.owed & ~row.flying & ~row.aside & task.bit:
-                    task.rows.remove(row.fields, row.id)
+            task.rows.remove(task.waiting(rows))
 
     def _list(self, rows: list[Row]) -> None:
         for task in self.tasks.values():
-            for row in rows:
-                if row.owed & ~row.flying & ~row.aside & task.bit:
-                    task.rows.add(row.fields, row.id)
+            task.rows.add(task.waiting(rows))
         self._list_groups(rows)
         self._note(rows)
 
@@ -269,10 +261,11 @@ class Ledger:
                 fields &= row.fields
             for task in self.tasks.values():
                 if group.listed_for & task.bit:
-                    task.groups.remove(group.listed_fields, group.number)
+                    task.groups.remove([group])
+            group.listed_for, group.fields = tasks, fields
+            for task in self.tasks.values():
                 if tasks & task.bit:
-                    task.groups.add(fields, group.number)
-            group.listed_for, group.listed_fields = tasks, fields
+                    task.groups.add([group])
 
     def _with_groups(self, rows: list[Row]) -> list[Row]:
         members = [self.rows[number] for group in _groups_of(rows) for number in group.members]
@@ -289,12 +282,12 @@ class Ledger:
         group.joined = joined
         unfilled = self._unfilled.setdefault(group.label, {})
         if joined in (-1, self.settings.group_size):
-            unfilled.pop(group.number, None)
+            unfilled.pop(group.id, None)
         else:
-            unfilled[group.number] = group
+            unfilled[group.id] = group
         if not unfilled:
             del self._unfilled[group.label]
 
 
 def _groups_of(rows: list[Row]) -> Iterable[Group]:
-    return {row.group.number: row.group for row in rows if row.group}.values()
+    return {row.group.id: row.group for row in rows if row.group}.values()

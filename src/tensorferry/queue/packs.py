@@ -4,8 +4,10 @@ Encoding and converting a small tensor costs more than copying it, so a column i
 of many rows, and alike tensors are joined into one.
 """
 
+import bisect
 import itertools
 import math
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,7 +22,8 @@ from tensorferry.tensors.frameworks import ALIGNMENT, framework_of, from_numpy
 # One row keeps its whole pack alive, and a remote reader fetches all of it.
 PACK_ROWS = 128
 PACK_BYTES = 1 << 20
-_JOIN_BYTES = 64 << 10  # For larger tensors, the extra copy costs more than it saves.
+_MAP_BYTES = 256 << 10  # Smaller packs are copied for torch: a process has few mappings.
+_ZEROS = [bytes(count) for count in range(ALIGNMENT)]
 _MAX_LENGTH = 1 << 40
 
 
@@ -76,14 +79,15 @@ def _stacked(rows: Any) -> _Packed:
 
 
 def _listed(rows: list[Any]) -> _Packed:
-    if not _are_alike(rows):
+    alike = _alike(rows)
+    if alike is None:
         return list(map(_length, rows)), _as_lists(rows)
-    shapes = [row.shape for row in rows]
+    shapes = [row.shape for row in alike]
     lengths = [shape[0] for shape in shapes] if all(shapes) else list(map(_length, rows))
     counts = list(map(math.prod, shapes))
-    if sum(counts) * rows[0].itemsize > _JOIN_BYTES * len(rows):
+    if sum(counts) * rows[0].itemsize > PACK_BYTES * len(rows) // 2:
         return lengths, _as_lists(rows)
-    return lengths, _joined(rows, shapes, counts)
+    return lengths, _joined(rows[0], alike, shapes, counts)
 
 
 def _length(value: Any) -> int:
@@ -97,16 +101,24 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes | list | tuple) else 1
 
 
-def _are_alike(rows: list[Any]) -> bool:
+def _alike(rows: list[Any]) -> list[Any] | None:
+    """The rows, as numpy views if they can be, if they are tensors that can be joined."""
     kind, torch = type(rows[0]), sys.modules.get("torch")
     if len(rows) < 2 or len(set(map(type, rows))) > 1:
-        return False
-    if kind is np.ndarray:
-        return len({row.dtype for row in rows}) == 1 and rows[0].dtype.kind in "biufcV"
-    if not torch or kind is not torch.Tensor or rows[0].is_quantized:
-        return False
-    forms = {(row.dtype, row.device, row.layout, row.is_nested) for row in rows}
-    return forms == {(rows[0].dtype, rows[0].device, torch.strided, False)}
+        return None
+    if torch and kind is torch.Tensor:
+        try:
+            rows = list(map(kind.numpy, rows))
+        except (TypeError, RuntimeError):  # bfloat16, on a GPU, or with a gradient, for example.
+            forms = {(r.dtype, r.device, r.layout, r.is_nested or r.is_quantized) for r in rows}
+            return (
+                rows if forms == {(rows[0].dtype, rows[0].device, torch.strided, False)} else None
+            )
+    elif kind is not np.ndarray:
+        return None
+    dtype = rows[0].dtype
+    is_plain = dtype.isnative and dtype.kind in "biufcV" and dtype.itemsize
+    return rows if is_plain and [row.dtype for row in rows].count(dtype) == len(rows) else None
 
 
 def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:
@@ -120,44 +132,50 @@ def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:
         yield from _as_lists(rows[start : start + step])
 
 
-def _joined(rows: list[Any], shapes: list[Any], counts: list[int]) -> Iterator[tuple[int, Encoded]]:
-    first, is_numpy = rows[0], type(rows[0]) is np.ndarray
-    unit = max(1, ALIGNMENT // max(1, first.itemsize))
-    zeros = np.zeros(unit, first.dtype) if is_numpy else first.new_zeros(unit)
-    gaps = {gap: zeros[:gap] for gap in {-count % unit for count in counts}}
-    for start, end in _cuts(counts, PACK_BYTES // max(1, first.itemsize)):
-        pieces = []
-        for row, shape, count in zip(
-            rows[start:end], shapes[start:end], counts[start:end], strict=True
-        ):
-            pieces.append(row if len(shape) == 1 else row.reshape(-1))
-            if gap := -count % unit:
-                pieces.append(gaps[gap])
-        if is_numpy:
-            flat = np.concatenate(pieces)
+def _joined(
+    like: Any, rows: list[Any], shapes: list[Any], counts: list[int]
+) -> Iterator[tuple[int, Encoded]]:
+    itemsize = like.itemsize
+    nbytes = [count * itemsize for count in counts]
+    gaps = [-size % ALIGNMENT for size in nbytes]
+    for start, end in _cuts(nbytes):
+        numbers = [number for shape in shapes[start:end] for number in (len(shape), *shape)]
+        axes = struct.pack(f"<{len(numbers)}q", *numbers)
+        pieces: list[Any] = [None] * (2 * (end - start))
+        if type(rows[0]) is np.ndarray:
+            # The rows take the place of a stand-in's frame, so each is copied only once.
+            pieces[::2], pieces[1::2] = rows[start:end], [_ZEROS[gap] for gap in gaps[start:end]]
+            total = (sum(nbytes[start:end]) + sum(gaps[start:end])) // itemsize
+            (header, _, *rest), size = encode((_stand_in(like, total), axes))
+            yield end - start, Encoded([header, *pieces, *rest], size)
         else:
-            with sys.modules["torch"].no_grad():
-                flat = sys.modules["torch"].cat(pieces)
-        axes = [number for shape in shapes[start:end] for number in (len(shape), *shape)]
-        yield end - start, encode((flat, np.array(axes, "<i8").tobytes()))
+            zeros = {gap: like.new_zeros(gap // itemsize) for gap in set(gaps[start:end])}
+            pieces[::2] = [row.detach().reshape(-1) for row in rows[start:end]]
+            pieces[1::2] = [zeros[gap] for gap in gaps[start:end]]
+            yield end - start, encode((sys.modules["torch"].cat(pieces), axes))
 
 
-def _cuts(counts: list[int], limit: int) -> Iterator[tuple[int, int]]:
-    start = total = 0
-    for end, count in enumerate(counts):
-        if total + count > limit and end > start:
-            yield start, end
-            start, total = end, 0
-        total += count
-    yield start, len(counts)
+def _stand_in(like: Any, count: int) -> Any:
+    if type(like) is np.ndarray:
+        return np.ndarray(count, like.dtype, _ZEROS[-1], 0, [0])
+    return like.new_empty_strided((count,), (0,))
+
+
+def _cuts(nbytes: list[int]) -> Iterator[tuple[int, int]]:
+    totals, start = [0, *itertools.accumulate(nbytes)], 0
+    while start < len(nbytes):
+        end = max(start + 1, bisect.bisect(totals, totals[start] + PACK_BYTES) - 1)
+        yield start, end
+        start = end
 
 
 def read(source: Source, indexes: Sequence[int], framework: str | None) -> list[Any]:
     """Some of a pack's rows."""
     via_numpy = framework not in (None, "numpy", "torch")  # The others cannot slice as views.
-    value = unpack(source, "numpy" if via_numpy else framework, None)
+    copy = False if source.nbytes >= _MAP_BYTES else None
+    value = unpack(source, "numpy" if via_numpy else framework, copy)
     if type(value) is list:
-        value = unpack(source, framework, None) if via_numpy else value
+        value = unpack(source, framework, copy) if via_numpy else value
         return [value[index] for index in indexes]
     rows = _split(value, indexes) if type(value) is tuple else [value[i] for i in indexes]
     return [from_numpy(np.asarray(row), str(framework)) for row in rows] if via_numpy else rows
@@ -165,13 +183,18 @@ def read(source: Source, indexes: Sequence[int], framework: str | None) -> list[
 
 def _split(joined: tuple[Any, ...], indexes: Sequence[int]) -> list[Any]:
     flat, axes = joined
-    unit, numbers = ALIGNMENT // flat.itemsize, iter(np.frombuffer(axes, "<i8").tolist())
-    shapes = [tuple(itertools.islice(numbers, ndim)) for ndim in numbers]
-    counts = list(map(math.prod, shapes))
-    starts = [0, *itertools.accumulate(count + -count % unit for count in counts)]
-    return [
-        flat[starts[i] : starts[i] + counts[i]]
-        if len(shapes[i]) == 1
-        else flat[starts[i] : starts[i] + counts[i]].reshape(shapes[i])
-        for i in indexes
-    ]
+    unit, numbers = ALIGNMENT // flat.itemsize, struct.unpack(f"<{len(axes) // 8}q", axes)
+    shapes, counts = [], list(numbers[1::2])
+    if set(numbers[::2]) != {1}:
+        rest = iter(numbers)
+        shapes = [tuple(itertools.islice(rest, ndim)) for ndim in rest]
+        counts = list(map(math.prod, shapes))
+    sizes = counts * 2
+    sizes[::2], sizes[1::2] = counts, [-count % unit for count in counts]
+    if type(flat) is not np.ndarray and 2 * len(indexes) > len(counts):
+        pieces = flat.unsafe_split_with_sizes(sizes)  # Only unsafe for a tensor with a gradient.
+        rows = [pieces[2 * i] for i in indexes]
+    else:
+        edges = [0, *itertools.accumulate(sizes)]
+        rows = [flat[edges[2 * i] : edges[2 * i + 1]] for i in indexes]
+    return [r.reshape(shapes[i]) for r, i in zip(rows, indexes, strict=True)] if shapes else rows

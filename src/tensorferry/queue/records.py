@@ -24,12 +24,12 @@ class Cell(msgspec.Struct, gc=False):
 class Group(msgspec.Struct, gc=False):
     """Rows with one label. Once it is full, that label starts another."""
 
-    number: int  # The id of its first row.
+    id: int  # That of its first row.
     label: Label
     members: dict[int, None]
     joined: int = 0  # Members, and those that every task has acknowledged.
     listed_for: int = 0  # The tasks that wait for all of it, and
-    listed_fields: int = 0  # the fields that all of it has.
+    fields: int = 0  # the fields that all of it has.
 
 
 class Row(msgspec.Struct, gc=False):
@@ -55,3 +55,7 @@ class Task:
         self.groups = Index()  # Those that are whole, and all waiting.
         self.flying = 0
         self.owed = 0
+
+    def waiting(self, rows: list[Row]) -> list[Row]:
+        bit = self.bit
+        return [row for row in rows if row.owed & bit and not (row.flying | row.aside) & bit]
