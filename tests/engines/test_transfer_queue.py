@@ -1,0 +1,122 @@
+"""Through the real TransferQueue, on a real Ray. Run `make test-transfer-queue`."""
+
+import contextlib
+import socket
+
+import numpy as np
+import pytest
+
+from tensorferry import Store
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    pytest.importorskip("transfer_queue", reason="`make test-transfer-queue` installs it")
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("Ray probes outside addresses, so this runs only under tools/loopback-only")
+    import ray
+
+    ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+    yield ray
+    ray.shutdown()
+
+
+@contextlib.contextmanager
+def started(**options):
+    import transfer_queue as tq
+    from omegaconf import OmegaConf
+
+    from tensorferry.integrations.transfer_queue import BACKEND
+
+    backend = {"storage_backend": BACKEND} | ({BACKEND: options} if options else {})
+    try:
+        tq.init(OmegaConf.create({"controller": {"polling_mode": True}, "backend": backend}))
+        yield tq
+    finally:
+        tq.close()
+
+
+def rollouts():
+    import torch
+    from tensordict import NonTensorStack, TensorDict
+
+    tokens = [torch.arange(length) for length in (3, 1, 70_000)]
+    fields = {
+        "tokens": torch.nested.as_nested_tensor(tokens, layout=torch.jagged),
+        "logits": torch.arange(12, dtype=torch.bfloat16).reshape(3, 4),
+        "score": torch.tensor([0.5, 1.5, 2.5]),
+        "text": NonTensorStack("é", "", np.str_("c")),
+        "extra": NonTensorStack({"turns": [1, (2,)]}, None, {"image": torch.ones(2)}),
+        "arrays": NonTensorStack(np.array([{"a": 1}, [2]], object), np.array([["x"]]), np.ones(2)),
+    }
+    return TensorDict(fields, batch_size=3)
+
+
+def assert_same(got, expected):
+    import torch
+
+    for field in ("tokens", "logits", "score"):
+        for ours, theirs in zip(got[field].unbind(), expected[field].unbind(), strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    for field in ("text", "extra", "arrays"):
+        assert repr(list(got[field])) == repr(list(expected[field]))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_its_kv_calls_use_a_running_node_and_leave_nothing(ray, transport):
+    keys = ["a", "b", "c"]
+    with Store(capacity="64MiB") as store:
+        store.set("another's", 1)
+        with started(address=store.address, transport=transport) as tq:
+            tq.kv_batch_put(keys, "train", rollouts())
+            assert len(store.keys("transfer_queue/")) == 18
+            got = tq.kv_batch_get(keys, "train")
+            assert_same(got, rollouts())
+            got["tokens"].values().add_(1)
+            assert_same(tq.kv_batch_get(keys, "train"), rollouts())
+            tq.kv_clear(keys[:2], "train")
+            assert len(store.keys("transfer_queue/")) == 6
+        assert store.keys() == ["another's"]
+
+
+def test_a_worker_that_never_imports_the_backend_adds_a_field(ray):
+    @ray.remote
+    def reward():
+        import torch
+        import transfer_queue as tq
+        from tensordict import TensorDict
+
+        tq.init()
+        client = tq.get_client()
+        meta = client.get_meta(["tokens"], 3, "train", task_name="reward")
+        lengths = [len(row) for row in client.get_data(meta)["tokens"].unbind()]
+        client.put(TensorDict({"reward": torch.tensor(lengths)}, batch_size=3), meta)
+
+    with started() as tq:
+        client = tq.get_client()
+        client.put(rollouts(), partition_id="train")
+        ray.get(reward.remote(), timeout=200)
+        meta = client.get_meta([*rollouts().keys(), "reward"], 3, "train", task_name="update")
+        got = client.get_data(meta)
+        assert_same(got, rollouts())
+        assert got["reward"].tolist() == [3, 1, 70_000]
+
+
+def test_large_rows_are_private_and_other_objects_are_refused(ray):
+    import torch
+    from tensordict import NonTensorStack, TensorDict
+
+    with started(capacity="64MiB") as tq:
+        value = torch.rand(2048, 1024)
+        tq.kv_put("k", "train", {"x": value})
+        tq.kv_batch_get("k", "train")["x"].values().zero_()
+        assert torch.equal(tq.kv_batch_get("k", "train")["x"][0], value)
+        with pytest.raises(TypeError, match="it is a set"):
+            tq.kv_batch_put(["j"], "train", TensorDict({"y": NonTensorStack({1})}, batch_size=1))
+
+
+def test_an_unknown_option_is_named(ray):
+    with pytest.raises(ValueError, match="no option 'adress'"), started(adress="127.0.0.1:1"):
+        pass
