@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import pathlib
 import subprocess
@@ -93,10 +94,12 @@ class Stall:
         _LIBC.sem_post(self._semaphore)
 
     def __enter__(self):
+        gc.disable()  # A free would wait for this stream, on the thread that must resume it.
         return self
 
     def __exit__(self, *_):
         self.resume()
+        gc.enable()
         self.stream.synchronize()
 
 

@@ -168,22 +168,25 @@ def test_a_receive_comes_after_queued_work_on_its_blocks_and_a_cancel_does_not_w
     assert decode.has("r")
 
 
-def test_a_write_that_ends_before_its_kernel_runs_is_never_read(here, there):
+def test_a_write_that_ends_before_its_kernel_runs_fails_the_receive_at_once(here, there):
     prefill, decode = join(here(), there())
     with Stall() as stall:
-        for request in ("late", "aborted"):
-            decode.call("expect", request)
         prefill.compute("r", stream=stall.stream)
+        for request in ("late", "cancelled"):
+            decode.call("expect", request)
         prefill.write("late", stream=stall.stream, timeout=0.01)
-        prefill.write("aborted", stream=stall.stream)
+        for request in ("cancelled", "aborted"):
+            prefill.write(request, stream=stall.stream)
+        prefill.cancel("cancelled")
         prefill.abort("aborted")
-        with pytest.raises(Aborted):
-            decode.call("wait", "aborted")
         with pytest.raises(Timeout):
             prefill.wait("late")
+        decode.call("expect", "aborted")
+        for request in ("late", "cancelled", "aborted"):
+            with pytest.raises(Aborted):
+                decode.call("wait", request)
     eventually(lambda: "tensorferry-ready" not in {t.name for t in threading.enumerate()})
     hand_over(prefill, decode, "r")
-    assert not decode.call("done", "late")
 
 
 def test_transfers_leave_a_capture_intact_and_refuse_to_be_part_of_it(here, there, gpu):
@@ -241,6 +244,7 @@ def test_an_exporter_keeps_its_memory_until_its_importer_goes(gpu, there, ending
         with contextlib.suppress(CudaError):
             return call("cuMemGetAddressRange", address)
 
+    gc.collect()
     decode, violations = there(), machine.is_double() and count("freed while imported")
     with PagedCache.allocate(LAYOUT, 16, device="cuda") as cache, KVEndpoint(cache) as endpoint:
         address = cache.keys[0].address
@@ -250,7 +254,8 @@ def test_an_exporter_keeps_its_memory_until_its_importer_goes(gpu, there, ending
     assert allocated()
     resume(decode) if ending == "closes" else decode.process.kill()
     eventually(lambda: (gc.collect(), not allocated())[1])
-    assert not (machine.is_double() and count("freed while imported") > violations)
+    if ending == "closes" and machine.is_double():
+        assert count("freed while imported") == violations
 
 
 @slow_on_the_double

@@ -58,6 +58,7 @@ def test_read_only_or_overlapping_tensors_cannot_receive(closing):
             endpoint.expect("r", [0], 4)
 
 
+@pytest.mark.host_only("it makes its own pools, with numpy")
 def test_keys_and_values_may_interleave_in_one_tensor(closing, transport):
     source, fused = PagedCache.allocate(LAYOUT, 6), np.zeros((*SHAPE[:4], 16), "f2")
     for layer in range(4):

@@ -42,6 +42,7 @@ def assert_flat(worker, before, slack=3 << 20):
 
 
 @pytest.mark.slow
+@pytest.mark.host_only("tests/cuda has the rounds for GPU memory")
 def test_fifty_thousand_small_transfers(spawn, transport):
     sides = prefill, decode = join(*(spawn(Busy, Spec(transport)) for _ in range(2)))
     for requests in (range(5000), range(5000, 50_000)):

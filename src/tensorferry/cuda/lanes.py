@@ -113,3 +113,4 @@ def prepare(device: int) -> None:
     """Do now what would otherwise hold up, or fail, the first transfer."""
     with borrow(device) as lane:
         kernel.load(lane.context)
+        lane.slot(SLOTS - 1)

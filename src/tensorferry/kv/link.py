@@ -108,6 +108,7 @@ class Link:
         for target in self._targets:
             board.reach(target, telling(message))
         for write in board.sender.writes_of(self._key, message.request):
+            write.aborted = True
             write.end(Aborted(f"Request {message.request!r} was aborted."))
 
     def _meet(self) -> list[Consumer]:

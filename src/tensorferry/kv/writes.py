@@ -31,6 +31,7 @@ class Write(Holder):
         self._timeout = timeout
         self._waiting = receivers
         self._on_end = on_end
+        self.aborted = False  # The receivers have been sent an Abort.
         self._holds: dict[Consumer, int] = {}
         self._timer = reactor.call_later(timeout, self._expire)
 
@@ -50,6 +51,7 @@ class Write(Holder):
 
     def abandon(self) -> None:
         """Tell the receivers that the rest of the request will not come either."""
+        self.aborted = True
         for peer in self._holds:
             peer.channel.send(messages.Abort(self.request))
 
@@ -74,6 +76,8 @@ class Write(Holder):
         self.reactor.cancel(self._timer)
         for peer, hold in self._holds.items():
             peer.revoke(hold)
+            if self._held_back is not None and not self.aborted:
+                self._tell(peer, hold)  # It finds the hold revoked, and so fails without waiting.
             peer.channel.send(messages.Revoke(hold, self.request))
         self._holds.clear()
         self._on_end(self)
