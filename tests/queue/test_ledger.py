@@ -193,6 +193,19 @@ TestLedger = Machine.TestCase
 TestLedger.settings = settings(max_examples=100, stateful_step_count=80)
 
 
+def test_a_loaders_workers_take_in_turn_until_one_has_stopped():
+    ledger, want = Ledger(Settings(("t",))), Want("t", (), 1)
+    dealer, turns = Dealer(ledger), [Asker(n % 2, 0, 0, ("loader", n)) for n in range(4)]
+    ledger.add([Column("x", [2], [10], [1, 1])], 0, None, 0)
+    ledger.finished = True
+    assert dealer.take(want, turns[1]) is None
+    seats = [dealer.take(want, turn) for turn in turns[:2]]
+    with pytest.raises(Finished):
+        dealer.take(want, turns[2])
+    dealer.fail(seats[0], None)
+    assert dealer.take(want, turns[3]).places.rows == [0]
+
+
 @given(st.lists(st.integers(0, 2000)))
 def test_an_id_set_stays_sorted(toggled):
     ids, model = IdSet(), set()

@@ -58,8 +58,9 @@ def test_a_store_full_of_prompts_has_room_for_responses(embedded):
     with pytest.raises(StoreFull):
         queue.put({"z": [BLOCK] * 20}, rows=rows, timeout=0.05)
     waiting = waiting_put(queue)
+    queue.drop(rows[:5])
+    assert not waiting.done()
     store.delete("weights")
-    queue.drop(rows[:1])
     assert waiting.result(30)
 
 

@@ -5,6 +5,7 @@ rows are acknowledged once every seat is, and all return if one seat fails.
 """
 
 import heapq
+import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -44,7 +45,7 @@ class Dealer:
         self.ledger = ledger
         self._seats: dict[str, set[Seat]] = {task: set() for task in ledger.tasks}
         self._unfilled: dict[str, dict[Step, None]] = {task: {} for task in ledger.tasks}
-        self._turns: dict[str, int] = {}
+        self._turns: dict[str, float] = {}
 
     def check(self, want: Want, asker: Asker) -> None:
         group_size = self.ledger.settings.group_size
@@ -68,11 +69,7 @@ class Dealer:
         if not self._is_its_turn(asker):
             return None
         step = step or self._begin(want)
-        if asker.turn:
-            self._turns.pop(asker.turn[0], None)
-            self._turns[asker.turn[0]] = asker.turn[1] + 1
-            if len(self._turns) > _MAX_LOADERS:
-                del self._turns[next(iter(self._turns))]
+        self._pass_turn(asker, 1)
         return self._seat(step, asker)
 
     def ack(self, seat: Seat) -> None:
@@ -112,6 +109,13 @@ class Dealer:
     def _is_its_turn(self, asker: Asker) -> bool:
         return asker.turn is None or asker.turn[1] <= self._turns.get(asker.turn[0], 0)
 
+    def _pass_turn(self, asker: Asker, turns: float) -> None:
+        if asker.turn:
+            loader, turn = asker.turn
+            self._turns[loader] = max(self._turns.pop(loader, 0), turn + turns)
+            if len(self._turns) > _MAX_LOADERS:
+                del self._turns[next(iter(self._turns))]
+
     def _units(self, want: Want) -> tuple[Index, int]:
         """The waiting rows or groups, and how many of them make a step."""
         task, rows = self.ledger.tasks[want.task], want.size * want.dp_size
@@ -142,6 +146,7 @@ class Dealer:
             ledger.hand_out(task, left_out)
             ledger.ack(task, [row.id for row in left_out])
         ledger.set_aside(ledger.find(task.rows.first(0, task.rows.count)), task.bit)
+        self._pass_turn(asker, math.inf)  # If rows return, no other worker waits for this one.
         raise Finished(f"The queue is finished, and task {want.task!r} has had all of its rows.")
 
     def _begun(self, want: Want, asker: Asker, alive: Container[int]) -> Step | None:
