@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/verbs/*)
 
 .PHONY: test test-slow test-install lint demo bench bench-kv bench-store bench-files clean
 .NOTPARALLEL:
@@ -23,12 +23,12 @@ demo: $(VENV)/.demo
 	$(BIN)/tensorferry demo $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m 'slow and not rdma' $(ARGS)
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest -m install
 
-bench: bench-kv bench-store bench-files
+bench: bench-kv bench-store bench-files bench-prefix bench-queue bench-rdma
 
 bench-store: $(VENV)/.test .venv-store/.ready
 	LOOPBACK_TIMEOUT=1800 tools/loopback-only $(BIN)/python -m benchmarks.store --peers .venv-store $(ARGS)
@@ -40,7 +40,7 @@ bench-kv: $(VENV)/.test .venv-nixl/.ready
 	tools/loopback-only $(BIN)/python -m benchmarks.handoff --nixl .venv-nixl/bin/python $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-nixl .venv-store build dist
+	rm -rf $(VENV) .venv-* build dist
 
 $(VENV)/.ready:
 	$(PYTHON) -m venv $(VENV)

@@ -121,6 +121,7 @@ class Shelf:
 
     count: int
     cache_count: int
+    plain_bytes: int
     newly_retired: int
     newly_retired_bytes: int
     free: int

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 from tensorferry import KVEndpoint, PagedCache
 from tensorferry.cli.output import printable
@@ -33,11 +35,24 @@ def test_bench_reports_each_transport_beside_the_limit():
     assert done.returncode == 0, done.stderr
     on_host = [row for row in json.loads(done.stdout)["results"] if row["device"] == "cpu"]
     rows = {(row["workload"], row["transport"]): row for row in on_host}
-    assert len(rows) == 6
+    assert len(rows) == 8
     row = rows["KV", "shm"]
     assert row["nbytes"] == 256 << 20
     assert row["gb_per_s"] == row["nbytes"] / row["seconds"] / 1e9
     assert row["limit_gb_per_s"] > 0
+
+
+def test_bench_fetches_from_a_listening_peer(closing):
+    command = [sys.executable, "-m", "tensorferry", "bench", "--listen", "127.0.0.1:0"]
+    listener = closing(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    try:
+        done = run_cli("bench", listener.stdout.readline().strip(), "--rounds", 1, "--json")
+    finally:
+        listener.terminate()
+    assert (done.returncode, listener.wait(30)) == (0, 0), done.stderr
+    rows = {(r["workload"], r["transport"]): r for r in json.loads(done.stdout)["results"]}
+    assert rows["KV", "tcp"]["gb_per_s"] > 0
+    assert "gb_per_s" in rows["KV", "rdma"] or "Cannot use transport" in rows["KV", "rdma"]["error"]
 
 
 def test_control_codes_are_spelled_out():

@@ -18,6 +18,7 @@ from tensorferry.transfer import address, auth, network
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.session import Reader, Source
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import Read
 from tensorferry.transfer.wire import frame
 from tests.kv.sides import hand_over, join
@@ -54,7 +55,8 @@ def impostor(here):
         with own.dial(target, transport != "tcp", None) as wire, contextlib.closing(wire):
             wire.send(messages.Hello(sends, own.address, None, memory.geometry))
             wire.receive(messages.Hello)
-            end = Source(wire, memory.regions, transport) if sends else Reader(wire, transport)
+            how = transport, Rdma()
+            end = Source(wire, memory.regions, *how) if sends else Reader(wire, *how)
             yield wire, end
             if closable := end.server if sends else end:
                 closable.close()

@@ -1,23 +1,44 @@
 """`tensorferry bench`"""
 
+import itertools
 import statistics
 from typing import Annotated, Any
 
 import typer
 
 from tensorferry import _native
+from tensorferry.cli import fabric
 from tensorferry.cli.gpus import GPU_TRANSPORTS, ContiguousCopy, gpu_names
 from tensorferry.cli.output import JsonFlag, print_json, print_table, progress
 from tensorferry.cli.trial import WORKLOADS, BareCopy, Handoff
 from tensorferry.errors import Unavailable
+from tensorferry.node import StopRequest
+from tensorferry.transfer import address as addresses
 from tensorferry.transfer.transports import TRANSPORTS
 
 
 def bench(
+    address: Annotated[
+        str | None, typer.Argument(help="Fetch from the `bench --listen` of another host.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(help="Serve other hosts' `bench ADDRESS` here, until stopped.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Between hosts: this side's GPU, such as cuda:0.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed hand-offs for each row.")] = 9,
     as_json: JsonFlag = False,
 ) -> None:
     """Time each transport between two processes, beside this machine's own copy limit."""
+    if (listen and address) or (device and not (listen or address)):
+        raise ValueError("Between hosts, pass either ADDRESS or --listen. Only they take --device.")
+    if listen:
+        stop_request = StopRequest()
+        print(fabric.listen(addresses.check(listen), device), flush=True)
+        return stop_request.wait()
+    if address:
+        return _between_hosts(addresses.check(address), device, rounds, as_json)
     results = []
     for name, work in WORKLOADS.items():
         limit = BareCopy(work)
@@ -49,6 +70,22 @@ def bench(
         print(f"On the {gpu}, the bare copy is contiguous: within it, or for tcp to pinned memory.")
     else:
         print("There are no GPU rows, since CUDA cannot start: see doctor.")
+
+
+def _between_hosts(address: str, gpu: str | None, rounds: int, as_json: bool) -> None:
+    results, cells = [], []
+    for (name, work), transport in itertools.product(WORKLOADS.items(), fabric.TRANSPORTS):
+        progress(f"{name} over {transport}...")
+        row = fabric.measure(address, work, transport, rounds, gpu)
+        results.append({"workload": name, "transport": transport, "nbytes": work.nbytes} | row)
+        if "error" in row:
+            cells.append([name, transport, "", "", row["error"]])
+        else:
+            cells.append([name, transport, f"{row['seconds'] * 1e3:.1f}", f"{row['gb_per_s']:.1f}"])
+    if as_json:
+        return print_json({"results": results})
+    print_table(["workload", "transport", ">ms", ">GB/s", "why not"], cells)
+    print(f"Medians of {rounds} fetches.")
 
 
 def _row(

@@ -1,5 +1,6 @@
 """`tensorferry doctor`"""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -14,10 +15,12 @@ from tensorferry.kv.layout import KVLayout
 from tensorferry.transfer import address as addresses
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.dial import probe
+from tensorferry.transfer.rdma import nics
+from tensorferry.transfer.rdma.gpu import pci_address
+from tensorferry.transfer.rdma.registry import RAISE_LIMIT, lock_limit, verbs
 from tensorferry.transfer.transports import TRANSPORTS
 
 _SAMPLE = Workload(KVLayout(2, 2, 64, 16, "float16"), 8, 16)
-_ABSENT = {"rdma": "not in this version; hosts are joined by tcp"}
 
 
 def doctor(
@@ -35,12 +38,12 @@ def doctor(
         gpus, transports["cuda-ipc"] = [], {"works": False, "reason": str(error)}
     for name in GPU_TRANSPORTS if gpus else ():
         transports[f"{name} with a GPU" if name in transports else name] = _try(name, "cuda:0")
-    transports |= {name: {"works": False, "reason": why} for name, why in _ABSENT.items()}
+    rdma = _describe_rdma(len(gpus))
     room, limit = available_memory()
     threads, streaming = _native.copy_threads(), _native.has_streaming_stores()
     if as_json:
         host = {"copy_threads": threads, "streaming_stores": streaming, "available_memory": room}
-        print_json({"transports": transports, "gpus": gpus, "peer": peer} | host)
+        print_json({"transports": transports, "gpus": gpus, "rdma": rdma, "peer": peer} | host)
     else:
         print_table(
             ["transport", "works", "why not"],
@@ -52,6 +55,8 @@ def doctor(
         print(f"Shared memory can take {room / 2**30:.1f} GiB, bounded by {limit}.")
         for number, name in enumerate(gpus):
             print(f"GPU {number} is a {name}.")
+        for line in _rdma_lines(rdma):
+            print(printable(line))
         if peer:
             print(printable(peer["reason"]))
     if not any(t["works"] for t in transports.values()) or (peer and not peer["works"]):
@@ -68,10 +73,46 @@ def _try(transport: str, gpu: str | None) -> dict[str, Any]:
     return {"works": True, "reason": None}
 
 
+def _describe_rdma(gpus: int) -> dict[str, Any]:
+    places = {"host memory": None} | {f"GPU {n}": pci_address(n) for n in range(gpus)}
+    found = {place: nics.select(nics.Wishes(), pci) for place, pci in places.items()}
+    try:
+        verbs()
+        problem = None
+    except Unavailable as error:
+        problem = str(error)
+    return {
+        "problem": problem,
+        "lock_limit": lock_limit(),
+        "unusable": found["host memory"].unusable,
+        "choices": {
+            place: {"nics": [nic._asdict() for nic in each.nics], "reason": each.reason}
+            for place, each in found.items()
+        },
+    }
+
+
+def _rdma_lines(rdma: dict[str, Any]) -> Iterator[str]:
+    if rdma["problem"]:
+        yield f"For RDMA, {rdma['problem']}."
+    for place, choice in rdma["choices"].items():
+        if chosen := [
+            f"{n['name']}:{n['port']} (GID {n['gid_index']}, {n['gid']})" for n in choice["nics"]
+        ]:
+            yield f"RDMA for {place} uses {', '.join(chosen)}: {choice['reason']}."
+    for label, why in rdma["unusable"].items():
+        yield f"RDMA cannot use {label}: {why}."
+    if rdma["choices"]["host memory"]["nics"] and rdma["lock_limit"] is not None:
+        yield (
+            f"The locked-memory limit is {rdma['lock_limit']:,} bytes. RDMA needs it to cover the "
+            f"whole cache or store: {RAISE_LIMIT}."
+        )
+
+
 def _check_peer(address: str) -> dict[str, Any]:
     try:
         same_host = probe(address, Token())
     except TensorferryError as error:
         return {"works": False, "reason": str(error)}
-    where = "on this host" if same_host else "reachable by tcp only"
+    where = "on this host" if same_host else "on another host"
     return {"works": True, "reason": f"{address} accepts the token, and is {where}."}

@@ -81,15 +81,25 @@ def gpu_pool(layout: KVLayout, blocks: int, device: str) -> PagedCache:
     return cache
 
 
+def filled_pool(layout: KVLayout, blocks: int, gpu: str | None, shared: bool = False) -> PagedCache:
+    return gpu_pool(layout, blocks, gpu) if gpu else _pool(layout, blocks, shared)
+
+
+def checksums(cache: PagedCache, table: Numbers) -> dict[int, int]:
+    """One for each head."""
+    sums = dict.fromkeys(head_range(cache.layout), 0)
+    for tensor in map(copies.on_host, (*cache.keys, *cache.values)):
+        for index, head in enumerate(sums):
+            sums[head] = zlib.crc32(tensor[table, :, index].tobytes(), sums[head])
+    return sums
+
+
 class Rank:
     """One side, in a Worker. Its times are comparable across processes."""
 
     def __init__(self, work: Workload, layout: KVLayout, transport: str, gpu: str | None) -> None:
         self._work = work
-        if gpu:
-            self._cache = gpu_pool(layout, work.pool, gpu)
-        else:
-            self._cache = _pool(layout, work.pool, shared=transport == "shm")
+        self._cache = filled_pool(layout, work.pool, gpu, shared=transport == "shm")
         self._endpoint = KVEndpoint(self._cache, transport=transport)
 
     def address(self) -> str:
@@ -117,11 +127,7 @@ class Rank:
         return started
 
     def checksums(self, table: Numbers) -> dict[int, int]:
-        sums = dict.fromkeys(head_range(self._cache.layout), 0)
-        for tensor in map(copies.on_host, (*self._cache.keys, *self._cache.values)):
-            for index, head in enumerate(sums):
-                sums[head] = zlib.crc32(tensor[table, :, index].tobytes(), sums[head])
-        return sums
+        return checksums(self._cache, table)
 
 
 class Handoff(contextlib.ExitStack):

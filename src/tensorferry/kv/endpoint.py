@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorferry.arguments import seconds
 from tensorferry.cuda import lanes
-from tensorferry.errors import Unavailable
 from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.handles import Incoming, Offer
 from tensorferry.kv.layout import served_heads
@@ -18,6 +17,7 @@ from tensorferry.kv.switchboard import Settings, Switchboard
 from tensorferry.kv.tickets import Ticket, seal, unseal_all
 from tensorferry.transfer.address import check as check_address
 from tensorferry.transfer.auth import Token
+from tensorferry.transfer.rdma.nics import Wishes
 from tensorferry.transfer.transports import check_demand
 
 
@@ -39,11 +39,11 @@ class KVEndpoint:
         model: str | None = None,
         transport: str | None = None,
         nics: Sequence[str] | None = None,
+        gid_index: int | None = None,
     ) -> None:
         if not isinstance(model, str | None):
             raise TypeError(f"model must be a name or None, not {type(model).__name__}.")
-        if nics:
-            raise Unavailable("nics chooses RDMA devices, and this version has no RDMA transport.")
+        wishes = Wishes.of(nics, gid_index)
         memory = memory_of(cache)
         if memory.regions.device is not None:
             lanes.prepare(memory.regions.device)
@@ -52,7 +52,13 @@ class KVEndpoint:
         self._unwritable = memory.unwritable
         self._token = Token(token)
         self._settings: Settings | None = Settings(
-            memory, self._token, check_address(listen), advertise, model, check_demand(transport)
+            memory,
+            self._token,
+            check_address(listen),
+            advertise,
+            model,
+            check_demand(transport),
+            wishes,
         )
         self._board: Switchboard | None = None
         self._open(self._settings)

@@ -15,6 +15,7 @@ from tensorferry.kv.selection import Selection
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.session import Reader, Source
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.wire import Message, Wire
 
 _P_contra = TypeVar("_P_contra", contravariant=True)
@@ -27,6 +28,7 @@ class Local(NamedTuple):
     memory: Memory
     model: str | None
     transport: str | None
+    rdma: Rdma
 
 
 class Role(Protocol[_P_contra]):
@@ -129,7 +131,7 @@ class Consumer(Peer):
         self.source: Source | None = None
         ours = local.memory.geometry.layout
         if served_heads(ours.tp_size, ours.tp_rank, self.layout):
-            self.source = Source(wire, local.memory.regions, local.transport)
+            self.source = Source(wire, local.memory.regions, local.transport, local.rdma)
 
     def start(self, role: Role["Consumer"], on_close: Callable[[], None]) -> None:
         self._open(role, messages.FromReceiver, on_close)
@@ -167,7 +169,9 @@ class Producer(Peer):
             raise Corrupt(f"The peer's cache is not as its layout says: {error}.") from error
         self.mover: Mover | None = None
         device = local.memory.regions.device
-        self._reader = Reader(wire, local.transport, device) if self.route.heads else None
+        self._reader = None
+        if self.route.heads:
+            self._reader = Reader(wire, local.transport, local.rdma, device)
 
     def start(self, role: Role["Producer"], on_close: Callable[[], None]) -> None:
         self._open(role, messages.FromSender, on_close)

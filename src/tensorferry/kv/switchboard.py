@@ -16,7 +16,9 @@ from tensorferry.kv.tickets import Ticket
 from tensorferry.transfer.address import is_path
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.network import Network
+from tensorferry.transfer.rdma.nics import Wishes
 from tensorferry.transfer.reactor import Reactor
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.wire import Wire
 
 _CLOSE_SECONDS = 1
@@ -29,6 +31,7 @@ class Settings(NamedTuple):
     advertise: str | None
     model: str | None
     transport: str | None
+    wishes: Wishes
 
     def elsewhere(self) -> "Settings":
         """The same, on a free port of the same interface."""
@@ -49,7 +52,8 @@ class Switchboard:
     def __init__(self, settings: Settings) -> None:
         self.pid = os.getpid()
         self.reactor = Reactor()
-        self._local = Local(self.reactor, settings.memory, settings.model, settings.transport)
+        rdma = Rdma(settings.wishes, settings.memory.regions)
+        self._local = Local(self.reactor, settings.memory, settings.model, settings.transport, rdma)
         self.sender = Sender(self.reactor)
         layout, device = settings.memory.geometry.layout, settings.memory.regions.device
         self.receiver = Receiver(self.reactor, layout, device, self._reach_issuer)
@@ -132,7 +136,7 @@ class Switchboard:
                 peer.channel.close(error)
             self.reactor.stop()
             # Callbacks make cycles, which must not keep the cache until the next collection.
-            self._local = self._local._replace(memory=self._local.memory.emptied())
+            self._local = self._local._replace(memory=self._local.memory.emptied(), rdma=Rdma())
 
     def _reach_issuer(self, ticket: Ticket, then: Callable[[Any], None]) -> None:
         self.reach(Target(ticket.address, ticket.incarnation), then)

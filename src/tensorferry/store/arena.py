@@ -58,7 +58,7 @@ class Arena:
     @property
     def plain_bytes(self) -> int:
         """What the values that cannot be evicted take."""
-        return self.shelf.plain_bytes  # type: ignore[attr-defined, no-any-return, unused-ignore]
+        return self.shelf.plain_bytes
 
     def find(self, key: str, *, touch: bool = False) -> Record | None:
         """Even if it has expired."""

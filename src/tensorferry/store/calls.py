@@ -243,7 +243,7 @@ def flush(session: Session) -> Steps[None]:
 def stats(session: Session) -> Steps[dict[str, Any]]:
     """`capacity`, `used` and `pinned` in bytes, `keys`, and more: see docs/store.md."""
     figures: dict[str, Any] = (yield protocol.Stats(next_id())).stats
-    return figures | {"transport": "shm" if session.attachment else "tcp"}
+    return figures | {"transport": session.choice.transport, "skipped": session.choice.skipped}
 
 
 def _check_reading(framework: str | None) -> None:

@@ -107,8 +107,8 @@ class Store:
         token: str | bytes | None = None,
         transport: str | None = None,
     ) -> None:
-        if transport not in (None, "shm", "tcp"):
-            raise ValueError(f"A store's transport is 'shm' or 'tcp', not {transport!r}.")
+        if transport not in (None, "shm", "rdma", "tcp"):
+            raise ValueError(f"A store's transport is 'shm', 'rdma' or 'tcp', not {transport!r}.")
         key, node = Token(token), None
         if address is None:
             memory, disk = check_sizes(capacity, dir, disk_capacity)

@@ -21,6 +21,7 @@ from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.regions import locate
 from tensorferry.transfer.session import Source
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 from tensorferry.transfer.wire import Wire
 
@@ -41,6 +42,7 @@ class Gateway:
         self.contents = Contents(reactor, self._arena, disk)
         self.service = Service(reactor, self.contents, lambda: self.stats() | more_stats())
         self._sessions: dict[int, Owner] = {}
+        self._rdma = Rdma()
         self._numbers = itertools.count()
         self._channels: set[Channel] = set()
 
@@ -93,7 +95,9 @@ class Gateway:
         owner = Owner()
         regions, _ = locate([self._arena.data.memory])
         with contextlib.ExitStack() as on_failure:
-            source = Source(wire, regions, "tcp")
+            # Registering an arena that has yet to grow would allocate all of it.
+            demand = None if self._arena.backed == self._arena.capacity else "tcp"
+            source = Source(wire, regions, demand, self._rdma)
             if not (server := source.server):
                 raise PeerLost("The client chose no stream.")
             on_failure.callback(server.close)

@@ -16,6 +16,7 @@ from tensorferry.tensors.frameworks import aligned_empty
 from tensorferry.transfer.plan import Pieces, Plan
 from tensorferry.transfer.regions import locate
 from tensorferry.transfer.session import Reader
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 from tensorferry.transfer.wire import Wire, frame, take_messages
 
@@ -25,11 +26,12 @@ _ZERO = np.zeros(1, np.int64)
 class Streams:
     """A remote client's connections for payloads. Any thread may use them."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, demand: str | None, rdma: Rdma) -> None:
         self.hold = 0
         self._wire = wire
         self._lock = threading.Lock()
-        self._reader = Reader(wire, "tcp")
+        self._reader = Reader(wire, demand, rdma)
+        self.choice = self._reader.choice
         try:
             self._uploads = wire.sibling()
         except BaseException:

@@ -12,7 +12,9 @@ from tensorferry.store.attachment import Attachment
 from tensorferry.store.line import AsyncLine, Line, Streams
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.dial import dial
+from tensorferry.transfer.session import Choice
 from tensorferry.transfer.transports.base import OTHER_HOST
+from tensorferry.transfer.transports.rdma import Rdma
 
 _MAX_IDLE = 16
 
@@ -30,6 +32,8 @@ class Session:
         self.target = target
         self.attachment: Attachment | None = None
         self.has_disk = False
+        self.choice = Choice("shm", {}, final=True)  # How the latest line reads payloads.
+        self._rdma = Rdma()
         self.pid = os.getpid()
         self._attached: protocol.Attached | None = None
         self._lock = threading.RLock()
@@ -102,7 +106,7 @@ class Session:
     def _dial(self) -> Line:
         address, token, transport = self.target
         joined = self._attached if self.attachment else None
-        want_local = bool(joined) or (self._attached is None and transport != "tcp")
+        want_local = bool(joined) or (self._attached is None and transport in (None, "shm"))
         with (
             dial(address, token, want_local, joined.incarnation if joined else None) as wire,
             contextlib.ExitStack() as on_failure,
@@ -113,12 +117,12 @@ class Session:
             wire.send(protocol.Attach(local, joined.session if joined else None, self.pid))
             attached = wire.receive(protocol.Attached)
             attachment = Attachment(wire, attached.capacity) if local and not joined else None
-            streams = None if local else Streams(wire)
+            streams = None if local else Streams(wire, transport, self._rdma)
             if streams:
                 on_failure.callback(streams.close)
             hold = wire.receive(protocol.Ready).hold
             if streams:
-                streams.hold = hold
+                streams.hold, self.choice = hold, streams.choice
             wire.watch_liveness()
             line = Line(wire, streams)
             with self._lock:

@@ -13,8 +13,9 @@ from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
 from tensorferry.transfer.plan import Pieces, Plan
 from tensorferry.transfer.regions import Place, Regions, locate
-from tensorferry.transfer.transports import TRANSPORTS
+from tensorferry.transfer.transports import TRANSPORTS, transports
 from tensorferry.transfer.transports.base import PeerRegion, Puller, Server
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
 _ZERO = np.zeros(1, np.int64)
@@ -37,7 +38,7 @@ class Choice(Message, frozen=True):
 class Source:
     """Once it is made, its owner runs `server.serve`, if there is a server, on a thread."""
 
-    def __init__(self, wire: Wire, regions: Regions, demand: str | None) -> None:
+    def __init__(self, wire: Wire, regions: Regions, demand: str | None, rdma: Rdma) -> None:
         self.holds = HoldTable()
         self.server: Server | None = None
         exposed = Regions([*regions.all, self.holds.region])
@@ -48,9 +49,11 @@ class Source:
         wire.send(Exposed(described, demand))
         try:
             while not (choice := wire.receive(Choice)).final:
-                if choice.transport not in TRANSPORTS or self.server:
+                if choice.transport not in TRANSPORTS:
                     raise Corrupt(f"The peer cannot ask for {choice.transport!r} here.")
-                self.server = TRANSPORTS[choice.transport].serve(wire, exposed)
+                if self.server:  # That of the last try.
+                    self.server.close()
+                self.server = transports(rdma)[choice.transport].serve(wire, exposed)
         except BaseException:
             if self.server:
                 self.server.close()
@@ -64,10 +67,12 @@ class Reader:
     `device` is the GPU that it will copy to, or None for host memory.
     """
 
-    def __init__(self, wire: Wire, demand: str | None, device: int | None = None) -> None:
+    def __init__(
+        self, wire: Wire, demand: str | None, rdma: Rdma, device: int | None = None
+    ) -> None:
         exposed = wire.receive(Exposed)
         try:
-            self.choice, self._puller = _choose(wire, exposed, demand, device)
+            self.choice, self._puller = _choose(wire, exposed, demand, rdma, device)
         except Unavailable as error:
             wire.send(Refusal.of(error))
             raise
@@ -104,7 +109,7 @@ class Reader:
 
 
 def _choose(
-    wire: Wire, exposed: Exposed, demand: str | None, device: int | None
+    wire: Wire, exposed: Exposed, demand: str | None, rdma: Rdma, device: int | None
 ) -> tuple[Choice, Puller]:
     if demand and exposed.demand and demand != exposed.demand:
         raise Unavailable(
@@ -113,7 +118,7 @@ def _choose(
     demand = demand or exposed.demand
     skipped: dict[str, str] = {}
     has_gpu = device is not None or any(region.on_gpu for region in exposed.regions)
-    for name, transport in TRANSPORTS.items():
+    for name, transport in transports(rdma).items():
         if name == _DIRECT and not (has_gpu or demand == name):
             continue
         if demand not in (None, name):
@@ -127,8 +132,9 @@ def _choose(
             except Unavailable as error:
                 skipped[name] = str(error).rstrip(".")
                 continue
-            if _DIRECT in skipped:
+            if _DIRECT in skipped and puller.stages:
                 skipped[_DIRECT] += ". GPU memory is staged through pinned host memory"
+            skipped |= {f"{name} on {part}": why for part, why in puller.notes.items()}
             return Choice(name, skipped, final=True), puller
     reason = skipped.get(demand or "tcp", "this version does not have it")
     raise Unavailable(f"Cannot use transport {demand!r}: {reason}.")

@@ -66,6 +66,17 @@ ENTRY(cuDeviceGetUuid, (CUuuid * uuid, CUdevice device), {
   uuid->bytes[1] = 1 + machine.visible[device];  // After a zero, which must not end it.
 })
 
+ENTRY(cuDeviceGetPCIBusId, (char* text, int size, CUdevice device),
+      snprintf(text, size, "0000:%02X:00.0", 0x1A + machine.visible[device]))
+ENTRY(cuFlushGPUDirectRDMAWrites,
+      (CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope scope),
+      require(scope == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER))
+ENTRY(cuMemGetHandleForAddressRange,
+      (void*, CUdeviceptr address, size_t nbytes, CUmemRangeHandleType, unsigned long long), {
+        require(address % 4096 == 0 && nbytes % 4096 == 0);
+        require(false, CUDA_ERROR_NOT_SUPPORTED);
+      })
+
 ENTRY(cuDeviceGetAttribute, (int* value, CUdevice_attribute attribute, CUdevice device), {
   bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
   require(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);

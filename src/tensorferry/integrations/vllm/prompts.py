@@ -19,7 +19,7 @@ def block_hashes(request: Any, size: int) -> list[bytes]:
         place = media.mm_position
         facts[place.offset // size].append((media.identifier, place.offset, place.length))
     if request.prompt_embeds is not None:
-        rows = to_bits(request.prompt_embeds).array
+        rows = to_bits(request.prompt_embeds.cpu()).array
         for number, block in enumerate(facts):
             block.append(rows[number * size : (number + 1) * size].tobytes())
     return [digest(block) for block in facts]

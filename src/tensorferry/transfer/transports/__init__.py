@@ -3,15 +3,16 @@
 from tensorferry.transfer.transports.base import Transport
 from tensorferry.transfer.transports.cuda_ipc import CudaIpc
 from tensorferry.transfer.transports.process import Process
+from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.shm import Shm
 from tensorferry.transfer.transports.tcp import Tcp
 
-TRANSPORTS: dict[str, Transport] = {
-    "cuda-ipc": CudaIpc(),
-    "shm": Shm(),
-    "process": Process(),
-    "tcp": Tcp(),
-}
+
+def transports(rdma: Rdma) -> dict[str, Transport]:
+    return {"cuda-ipc": CudaIpc(), "shm": Shm(), "process": Process(), "rdma": rdma, "tcp": Tcp()}
+
+
+TRANSPORTS = tuple(transports(Rdma()))
 
 
 def check_demand(transport: str | None) -> str | None:

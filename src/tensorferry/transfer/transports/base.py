@@ -1,5 +1,7 @@
 """What a transport provides: a way for a reader to copy from a source's regions into its own."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from tensorferry._native import Gate
@@ -43,6 +45,9 @@ class Server(End):
 
 class Puller(End):
     """A reader's end."""
+
+    notes: Mapping[str, str] = MappingProxyType({})  # Parts of its transport that it cannot use.
+    stages = True  # Whether GPU memory, if there is any, passes through the host.
 
     def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
         """Copy the pieces, writing only through the gate. A later pull sees memory no older.

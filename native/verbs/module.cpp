@@ -1,0 +1,83 @@
+// The Python bindings. src/tensorferry/_verbs.pyi documents them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../unlocked.h"
+#include "rail.h"
+
+namespace nb = nanobind;
+using namespace tensorferry;
+
+namespace {
+
+using Table = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using Fields = std::tuple<std::array<uint8_t, 16>, int, int, int, uint32_t, std::vector<uint32_t>>;
+
+Keys keys_of(const Table& table) {
+  return {reinterpret_cast<const Keyed*>(table.data()), table.shape(0)};
+}
+
+// `_native` turns a std::system_error into an OSError too, but without the name of the call.
+template <typename Work>
+void call(Work&& work) {
+  try {
+    unlocked(work);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    throw nb::python_error();
+  }
+}
+
+template <typename T, typename... Arguments>
+void construct(T* self, Arguments... arguments) {
+  call([&] { new (self) T(arguments...); });
+}
+
+}  // namespace
+
+NB_MODULE(_verbs, module) {
+  nb::set_leak_warnings(false);
+  nb::module_::import_("tensorferry._native");  // For Walk and Gate.
+  using Nic = std::shared_ptr<Device>;
+
+  nb::class_<Device>(module, "Device").def("__init__", construct<Device, std::string>);
+  nb::class_<Registration>(module, "Registration")
+      .def("__init__", construct<Registration, Nic, int64_t, int64_t, bool, int>)
+      .def_ro("key", &Registration::key);
+  nb::class_<Rail>(module, "Rail")
+      .def("__init__", construct<Rail, Nic, int, int, bool>)
+      .def_prop_ro("terminal",
+                   [](const Rail& rail) {
+                     const Terminal& t = rail.terminal();
+                     return Fields{t.gid, t.lid, t.mtu, t.reads, t.first_packet, t.queues};
+                   })
+      .def("connect",
+           [](Rail& rail, const Fields& peer) {
+             auto& [gid, lid, mtu, reads, first_packet, queues] = peer;
+             Terminal terminal{gid, lid, mtu, reads, first_packet, queues};
+             call([&] { rail.connect(terminal); });
+           })
+      .def("close", [](Rail& rail) { call([&] { rail.close(); }); });
+
+  module.def("read", [](const std::vector<std::tuple<Rail*, Table, Table>>& given,
+                        const Walk& source, const Walk& destination, Gate& gate, int bell) {
+    std::vector<Route> routes;
+    for (auto& [rail, remote, local] : given)
+      routes.push_back({rail, keys_of(remote), keys_of(local)});
+    call([&] { read(routes, source, destination, gate, bell); });
+  });
+  module.def("count_requests", [](const Table& remote_table, const Table& local_table,
+                                  const Walk& source, const Walk& destination) {
+    Keys remote = keys_of(remote_table), local = keys_of(local_table);
+    int64_t reads = 0, chains = 0;
+    for (Requests requests(source, destination); !requests.done(); ++chains)
+      for (auto read = requests.next(remote, local, kMaxScatter, 0); read; read = read->next)
+        ++reads;
+    return std::make_tuple(reads, chains);
+  });
+}

@@ -1,0 +1,59 @@
+// A rail joins one port to one port of a peer, by several queue pairs: each has few reads in
+// flight.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "../gate.h"
+#include "device.h"
+#include "requests.h"
+
+namespace tensorferry {
+
+// What the other end needs in order to connect.
+struct Terminal {
+  std::array<uint8_t, 16> gid;
+  int lid, mtu, reads;  // `reads` is how many a queue pair can have in flight.
+  uint32_t first_packet;
+  std::vector<uint32_t> queues;
+};
+
+class Rail {
+ public:
+  // Peers can read through it only if it `serves`.
+  Rail(std::shared_ptr<Device> device, int port, int gid_index, bool serves);
+  Rail(const Rail&) = delete;
+
+  const Terminal& terminal() const { return terminal_; }
+  void connect(const Terminal& peer);
+  // After this, the NIC touches no memory on its behalf.
+  void close() { queues_.clear(); }
+
+ private:
+  friend class Striping;
+  struct Queue {
+    Owned<ibv_qp> pair;
+    int chains = 0;  // in flight
+  };
+
+  std::shared_ptr<Device> device_;
+  int port_, gid_index_, scatter_;
+  bool routed_;
+  Terminal terminal_;
+  Owned<ibv_comp_channel> channel_;
+  Owned<ibv_cq> completions_;
+  std::vector<Queue> queues_;
+};
+
+struct Route {
+  Rail* rail;
+  Keys remote, local;
+};
+
+// Reads over all the routes, inside the gate. Once that closes, it posts no more, and returns when
+// those in flight have landed. If it throws, it has closed the rails. A readable `bell` ends it so.
+void read(std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
+          int bell);
+
+}  // namespace tensorferry

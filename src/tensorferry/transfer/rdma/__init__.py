@@ -1,0 +1,1 @@
+"""What the `rdma` transport stands on: finding NICs, and registering memory with them."""

@@ -1,0 +1,64 @@
+"""GPUDirect: a NIC that reads and writes GPU memory itself, with no staging."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+
+from tensorferry.cuda.driver import context_of, load_driver
+from tensorferry.errors import Unavailable
+
+DIRECT, FLUSH = "TENSORFERRY_GPUDIRECT", "KVCACHE_GDRCOPY_FLUSH_ENABLE"
+_MEANINGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _switch(name: str) -> bool | None:
+    text = os.environ.get(name, "").strip()
+    if text and text.lower() not in _MEANINGS:
+        raise Unavailable(f"{name} must be 1 or 0, not {text!r}")
+    return _MEANINGS.get(text.lower())
+
+
+def is_wanted() -> bool:
+    return bool(_switch(DIRECT))
+
+
+def needs_flush(device: int) -> bool:
+    """On compute capability 8.x, a kernel may not yet see what a NIC has finished writing."""
+    if (forced := _switch(FLUSH)) is not None:
+        return forced
+    driver = load_driver()
+    major = driver.api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    return int(driver.call("cuDeviceGetAttribute", major, driver.call("cuDeviceGet", device))) == 8
+
+
+def flush(device: int) -> None:
+    context = context_of(device)
+    target, scope = (
+        context.api.CUflushGPUDirectRDMAWritesTarget,
+        context.api.CUflushGPUDirectRDMAWritesScope,
+    )
+    context.call(
+        "cuFlushGPUDirectRDMAWrites",
+        target.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+        scope.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER,
+    )
+
+
+def pci_address(device: int) -> str:
+    driver = load_driver()
+    text: bytes = driver.call("cuDeviceGetPCIBusId", 16, driver.call("cuDeviceGet", device))
+    return text.partition(b"\0")[0].decode()
+
+
+@contextlib.contextmanager
+def dmabuf(device: int, address: int, nbytes: int) -> Iterator[tuple[int, int, int]]:
+    """The whole pages around the memory, as their address, size and descriptor."""
+    context, skip = context_of(device), address % mmap.PAGESIZE
+    address, nbytes = address - skip, skip + nbytes + -(skip + nbytes) % mmap.PAGESIZE
+    kind = context.api.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+    fd = int(context.call("cuMemGetHandleForAddressRange", address, nbytes, kind, 0))
+    try:
+        yield address, nbytes, fd
+    finally:
+        os.close(fd)

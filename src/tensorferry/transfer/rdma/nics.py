@@ -1,0 +1,182 @@
+"""Which ports to use, and with which GID. It only reads sysfs and the environment."""
+
+import contextlib
+import ipaddress
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorferry.arguments import integer
+from tensorferry.errors import Unavailable
+
+SYSFS = Path("/sys")
+MAX_NICS = 8
+_NICS, _GID_INDEX = "KVCACHE_RDMA_NICS", "KVCACHE_RDMA_GID_INDEX"
+
+
+class Nic(NamedTuple):
+    name: str
+    port: int
+    gid_index: int
+    gid: str
+    network: str  # Ports that have the same one very likely reach each other.
+
+    def __str__(self) -> str:
+        return _label(self.name, self.port)
+
+
+class Wishes(NamedTuple):
+    """The caller's arguments. Where they are silent, the environment may speak."""
+
+    nics: tuple[str, ...] = ()
+    gid_index: int | None = None
+
+    @classmethod
+    def of(cls, nics: Sequence[str] | None, gid_index: int | None) -> "Wishes":
+        names = _split(nics) if isinstance(nics, str) else tuple(nics or ())
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"nics must be names such as 'mlx5_0' or 'mlx5_0:1', not {nics!r}.")
+        ports = _ports(SYSFS) if names else {}
+        for name in names:
+            if not _named(name, ports):
+                known = ", ".join(ports) or "none"
+                raise Unavailable(f"There is no RDMA device {name!r}. This host has: {known}.")
+        return cls(names, None if gid_index is None else integer("gid_index", gid_index, 0, 255))
+
+
+class Selection(NamedTuple):
+    nics: list[Nic]
+    reason: str  # Why these, or why there are none.
+    unusable: dict[str, str]  # Ports that would have been candidates, and what is wrong with each.
+
+
+def select(wishes: Wishes, gpu: str | None = None, sysfs: Path = SYSFS) -> Selection:
+    """`gpu` is the PCI address of the GPU whose memory is to move, if there is one."""
+    ports, unusable = _ports(sysfs), {}
+    names, origin = wishes.nics, "named by nics="
+    if not names:
+        names, origin = _split(os.environ.get(_NICS, "")), f"named by {_NICS}"
+    if names:
+        unusable = {name: "there is no such device" for name in names if not _named(name, ports)}
+        ports = {label: ports[label] for name in names for label in _named(name, ports)}
+    usable: dict[Nic, Path] = {}
+    for label, port in ports.items():
+        try:
+            usable[_inspect(port, wishes.gid_index)] = port
+        except Unavailable as error:
+            unusable[label] = str(error)
+    if not usable:
+        problems = "; ".join(f"{label}: {why}" for label, why in unusable.items())
+        return Selection([], problems or "this host has no RDMA device", unusable)
+    nics, reason = (list(usable), origin) if names else _nearest(usable, gpu, sysfs)
+    return Selection(nics[:MAX_NICS], reason, unusable)
+
+
+def _split(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _label(name: str, port: int) -> str:
+    return f"{name}:{port}"
+
+
+def _named(name: str, ports: dict[str, Path]) -> list[str]:
+    return [label for label in ports if name in (label, label.rpartition(":")[0])]
+
+
+def _ports(sysfs: Path) -> dict[str, Path]:
+    found = sorted(sysfs.glob("class/infiniband/*/ports/*"), key=lambda p: (len(str(p)), p))
+    return {_label(port.parent.parent.name, int(port.name)): port for port in found}
+
+
+def _read(path: Path) -> str:
+    """Unused entries of a GID table cannot be read, and nor can a device that is going away."""
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""
+
+
+def _inspect(port: Path, gid_index: int | None) -> Nic:
+    if not (state := _read(port / "state")).endswith("ACTIVE"):
+        raise Unavailable(f"the port is {state.rpartition(' ')[2].lower() or 'gone'}")
+    if gid_index is None and (text := os.environ.get(_GID_INDEX, "").strip()):
+        if not text.isdecimal():
+            raise Unavailable(f"{_GID_INDEX} must be a number, not {text!r}")
+        gid_index = int(text)
+    is_roce = _read(port / "link_layer") == "Ethernet"
+    if gid_index is None:
+        gid_index = _routable_gid(port) if is_roce else 0
+    if not (gid := _gid(port, gid_index)):
+        raise Unavailable(f"it has no GID at index {gid_index}")
+    address = gid.ipv4_mapped or gid
+    subnet = ipaddress.ip_network((address, 24 if gid.ipv4_mapped else 64), strict=False)
+    network = f"{'roce' if is_roce else 'ib'} {subnet}"
+    return Nic(port.parent.parent.name, int(port.name), gid_index, str(address), network)
+
+
+def _gid(port: Path, index: int) -> ipaddress.IPv6Address | None:
+    gid = ipaddress.IPv6Address(_read(port / "gids" / str(index)) or "::")
+    return gid if int(gid) % 2**64 else None
+
+
+def _routable_gid(port: Path) -> int:
+    """The first for RoCE v2 that is not link-local, with IPv4 before IPv6."""
+    ipv6 = []
+    for index in range(len(os.listdir(port / "gids"))):
+        gid = _gid(port, index)
+        if not gid or (gid.ipv4_mapped or gid).is_link_local:
+            continue
+        if _read(port / "gid_attrs/types" / str(index)) == "RoCE v2":
+            if gid.ipv4_mapped:
+                return index
+            ipv6.append(index)
+    if not ipv6:
+        raise Unavailable(
+            f"it has no routable RoCE v2 GID; give its interface an address, or set {_GID_INDEX}"
+        )
+    return ipv6[0]
+
+
+def _nearest(usable: dict[Nic, Path], gpu: str | None, sysfs: Path) -> tuple[list[Nic], str]:
+    rates = {
+        nic: float(_read(port / "rate").partition(" ")[0] or 0) for nic, port in usable.items()
+    }
+    # A much slower port is most likely there for management or storage.
+    devices = {
+        nic: (port.parent.parent / "device").resolve()
+        for nic, port in usable.items()
+        if 2 * rates[nic] >= max(rates.values())
+    }
+    if gpu:
+        home = (sysfs / "bus/pci/devices" / gpu.lower()).resolve()
+        # Beyond the root complex's own folder, each shared level is a bridge that both are behind.
+        root = len((sysfs / "devices").resolve().parts) + 1
+        shared = {n: len(Path(os.path.commonpath([home, d])).parts) for n, d in devices.items()}
+        if (best := max(shared.values())) > root:
+            return [nic for nic in devices if shared[nic] == best], f"nearest to GPU {gpu} on PCIe"
+        nodes, whose = {_read(home / "numa_node")}, f"GPU {gpu}"
+    else:
+        cpus, whose = os.sched_getaffinity(0), "this process"
+        paths = sysfs.glob("devices/system/node/node*/cpu[0-9]*")
+        nodes = {path.parent.name[4:] for path in paths if int(path.name[3:]) in cpus}
+    near = [nic for nic, device in devices.items() if _read(device / "numa_node") in nodes]
+    if near and len(near) < len(devices):
+        return near, f"on the NUMA node of {whose}"
+    return list(devices), "the fastest active ports, of which none is nearer than another"
+
+
+def pair(ours: Sequence[str], theirs: Sequence[str]) -> list[tuple[int, int]]:
+    """Given two hosts' networks, which ports to join so that all are used and alike ones meet."""
+    if len(ours) < len(theirs):
+        return [(b, a) for a, b in pair(theirs, ours)]
+    pairs: list[tuple[int, int]] = []
+    for number, network in enumerate(ours):
+        uses = [other for _, other in pairs]
+        costs = [
+            (other != network, uses.count(place), place)
+            for place, other in enumerate(theirs)
+            if other.split()[:1] == network.split()[:1] and (":" in other) == (":" in network)
+        ]
+        pairs += [(number, min(costs)[2])] if costs else []
+    return pairs

@@ -1,0 +1,183 @@
+"""The reader's end: RDMA reads, straight into registered memory or through a buffer that is."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry._native import Gate, Walk
+from tensorferry.cuda import staging
+from tensorferry.cuda.lanes import DeviceGate
+from tensorferry.errors import Corrupt, Unavailable
+from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer.plan import Numbers, Pieces
+from tensorferry.transfer.rdma import gpu, messages
+from tensorferry.transfer.rdma.nics import Nic, Selection
+from tensorferry.transfer.rdma.registry import Keys, Registry, verbs
+from tensorferry.transfer.rdma.source import slot_keys
+from tensorferry.transfer.regions import Place, Regions, region_of, region_table
+from tensorferry.transfer.transports.base import PeerRegion, Puller
+from tensorferry.transfer.transports.tcp import Read
+from tensorferry.transfer.wire import Wire
+
+if TYPE_CHECKING:
+    from tensorferry import _verbs
+
+_BUFFER_BYTES = 4 << 20
+
+
+class _Rail(NamedTuple):
+    number: int  # Among the source's proposals.
+    nic: Nic
+    queues: "_verbs.Rail"
+    remote: Numbers
+    local: Keys
+
+
+def _table(rows: messages.Rows) -> Numbers:
+    return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _span(address: int, nbytes: int) -> Walk:
+    zero = np.zeros(1, np.int64)
+    return Walk(region_table([(address, nbytes)]), [Pieces(zero, zero, zero, (), nbytes)])
+
+
+class ReaderEnd(Puller):
+    """`landing` is where most reads will go. It is registered once, and other memory never."""
+
+    def __init__(self, regions: list[PeerRegion], landing: Regions, registry: Registry) -> None:
+        self.notes: dict[str, str] = {}
+        self._regions, self._landing, self._registry = regions, landing, registry
+        self._source_table = region_table((region.address, region.nbytes) for region in regions)
+        self._buffer = np.empty(_BUFFER_BYTES, np.uint8)
+        self._rails: list[_Rail] = []
+        self._lane: Wire | None = None
+        self._direct = landing.device is not None and gpu.is_wanted()
+        self._flush = (
+            self._direct and landing.device is not None and gpu.needs_flush(landing.device)
+        )
+        self._bell = os.eventfd(0)
+        weakref.finalize(self, os.close, self._bell).atexit = False
+
+    def join(self, wire: Wire, selection: Selection) -> None:
+        """Unavailable unless at least one rail carries a read."""
+        wire.send(messages.Ports([nic.network for nic in selection.nics]))
+        offered = wire.receive(messages.Proposals)
+        self.notes |= selection.unusable | offered.notes
+        terminals: list[messages.Terminal | None] = [None] * len(offered.rails)
+        for number, proposal in enumerate(offered.rails):
+            nic = selection.nics[proposal.reader_port % len(selection.nics)]
+            try:
+                self._rails.append(self._connect(number, nic, proposal))
+                terminals[number] = self._rails[-1].queues.terminal
+            except OSError as error:
+                self.notes[str(nic)] = str(error.strerror)
+        wire.send(messages.Terminals(terminals))
+        wire.receive(messages.Joined)
+        if offered.staged:
+            self._lane = wire.sibling()
+            self._lane.watch_liveness()
+        self._rails = [rail for rail in self._rails if self._works(rail, offered)]
+        if not self._rails:
+            raise Unavailable("; ".join(f"{what}: {why}" for what, why in self.notes.items()))
+        if self._direct:
+            self._register_gpu()
+        self.stages = offered.staged or (self._landing.device is not None and not self._direct)
+
+    def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
+        walk = Walk(self._source_table, source)
+        if not walk.nbytes:
+            return
+        if not (self._lane and self._regions[source[0].regions[0]].on_gpu):
+            return self._land(walk, [rail.remote for rail in self._rails], destination, gate)
+        self._lane.send(Read(source))
+        position = 0
+        while position < walk.nbytes:
+            window = self._lane.receive(messages.Window)
+            if not window.nbytes or len(window.keys) <= self._rails[-1].number:
+                raise Corrupt("a window is malformed")
+            remote = [_table(window.keys[rail.number]) for rail in self._rails]
+            part = Place(destination.walk.part(position, window.nbytes), destination.device)
+            self._land(_span(window.address, window.nbytes), remote, part, gate)
+            self._lane.send(messages.Taken())
+            position += window.nbytes
+
+    def interrupt(self) -> None:
+        os.eventfd_write(self._bell, 1)
+        if self._lane:
+            self._lane.interrupt()
+
+    def close(self) -> None:
+        while self._rails:
+            self._rails.pop().queues.close()
+        self._registry, self._landing = Registry(), Regions([])
+        if self._lane:
+            self._lane.close()
+
+    def _connect(self, number: int, nic: Nic, proposal: messages.Proposal) -> _Rail:
+        registry = self._registry
+        on_host = [region for region in self._landing.all if region.device is None]
+        local = registry.keys(nic, on_host, exposed=False, keep=True)
+        local += registry.keys(nic, [region_of(self._buffer)], exposed=False, keep=False)
+        queues = registry.rail(nic, serves=False)
+        queues.connect(proposal.terminal)
+        return _Rail(number, nic, queues, _table(proposal.keys), local)
+
+    def _works(self, rail: _Rail, offered: messages.Proposals) -> bool:
+        """Two active ports need not reach each other, so read a word of the table of holds."""
+        there, here = _span(self._regions[-1].address, 8), Walk.over([self._buffer[:8]])
+        try:
+            verbs().read(
+                [(rail.queues, rail.remote, rail.local.table)], there, here, Gate(), self._bell
+            )
+        except OSError as error:
+            self.notes[f"{rail.nic} to {offered.rails[rail.number].label}"] = str(error.strerror)
+            return False
+        return True
+
+    def _register_gpu(self) -> None:
+        keys = functools.partial(self._registry.keys, exposed=False, keep=True)
+        try:
+            self._rails = [
+                rail._replace(local=rail.local + keys(rail.nic, self._landing.all))
+                for rail in self._rails
+            ]
+        except OSError as error:
+            self._direct = False
+            self.notes["GPUDirect"] = f"{error.strerror}, so GPU memory is staged"
+
+    def _land(self, source: Walk, remote: list[Numbers], destination: Place, gate: Gate) -> None:
+        def read(
+            there: Walk, here: Walk, keys: Callable[[_Rail], Keys] = lambda r: r.local
+        ) -> None:
+            rails = zip(self._rails, remote, strict=True)
+            routes = [(rail.queues, table, keys(rail).table) for rail, table in rails]
+            verbs().read(routes, there, here, gate, self._bell)
+
+        def into_slot(chunk: Array, position: int) -> None:
+            keys = functools.partial(slot_keys, self._registry, chunk=chunk, exposed=False)
+            read(source.part(position, chunk.nbytes), Walk.over([chunk]), lambda r: keys(r.nic))
+
+        walk, device = destination
+        if device is not None and not self._direct:
+            assert isinstance(gate, DeviceGate)
+            staging.upload(device, walk, into_slot, gate)
+        elif device is not None or self._is_registered(walk):
+            read(source, walk)
+            if device is not None and self._flush:
+                gpu.flush(device)
+        else:
+            for position in range(0, walk.nbytes, _BUFFER_BYTES):
+                buffer = Walk.over([self._buffer[: walk.nbytes - position]])
+                read(source.part(position, buffer.nbytes), buffer)
+                _native.copy(buffer, walk.part(position, buffer.nbytes), gate)
+
+    def _is_registered(self, walk: Walk) -> bool:
+        """A walk lies either wholly within the landing regions, or wholly outside them."""
+        [(address, _)], (starts, sizes) = walk.spans(1), self._landing.table.T
+        return bool(((starts <= address) & (address < starts + sizes)).any())

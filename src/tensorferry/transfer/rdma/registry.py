@@ -1,0 +1,114 @@
+"""Open NICs, and the memory that is registered with them."""
+
+import errno
+import importlib
+import resource
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tensorferry.errors import CudaError, Unavailable
+from tensorferry.transfer.plan import Numbers
+from tensorferry.transfer.rdma import gpu
+from tensorferry.transfer.rdma.nics import Nic
+from tensorferry.transfer.regions import Region
+
+if TYPE_CHECKING:
+    from tensorferry import _verbs
+
+_CAP_IPC_LOCK = 14
+RAISE_LIMIT = "raise it with ulimit -l unlimited, or give a container --ulimit memlock=-1"
+
+
+def verbs() -> Any:
+    try:
+        return importlib.import_module("tensorferry._verbs")
+    except ImportError as error:
+        raise Unavailable(
+            f"the verbs module is missing ({error}); install libibverbs-dev and ibverbs-providers "
+            "(or rdma-core-devel), and then tensorferry again"
+        ) from None
+
+
+def lock_limit() -> int | None:
+    """How many bytes this process may register, or None for any number."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    rights = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return None if limit < 0 or int(rights, 16) >> _CAP_IPC_LOCK & 1 else limit
+
+
+class Keys(NamedTuple):
+    """Rows of (address, size, key), and what must live for those to stay valid."""
+
+    table: Numbers
+    held: object
+
+    def __add__(self, other: "Keys") -> "Keys":  # type: ignore[override]
+        table = np.concatenate([self.table, other.table])
+        return Keys(table[table[:, 0].argsort()], (self.held, other.held))
+
+
+def merged(regions: Iterable[Region]) -> list[Region]:
+    """Sorted and disjoint. The layers of an engine's cache often span the same memory."""
+    spans: list[Region] = []
+    for region in sorted(regions, key=lambda region: region.address):
+        last = spans[-1] if spans else None
+        if last and region.address < last.address + last.nbytes:
+            nbytes = max(last.nbytes, region.address + region.nbytes - last.address)
+            spans[-1] = Region(last.address, nbytes, None, (last.owner, region.owner), last.device)
+        else:
+            spans.append(region)
+    return spans
+
+
+class Registry:
+    """Thread-safe. Memory stays registered for as long as this, or any Keys for it, lives."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._devices: dict[str, _verbs.Device] = {}
+        self._kept: dict[tuple[str, int, int, bool], tuple[_verbs.Registration, Region]] = {}
+
+    def rail(self, nic: Nic, *, serves: bool) -> "_verbs.Rail":
+        rail: _verbs.Rail = verbs().Rail(self._device(nic), nic.port, nic.gid_index, serves)
+        return rail
+
+    def keys(self, nic: Nic, regions: Iterable[Region], *, exposed: bool, keep: bool) -> Keys:
+        """Peers can read what is `exposed`. Without `keep`, it ends with the Keys."""
+        held = []
+        with self._lock:
+            for region in merged(regions):
+                name = nic.name, region.address, region.nbytes, exposed
+                held.append(self._kept.get(name) or (self._register(nic, region, exposed), region))
+                if keep:
+                    self._kept[name] = held[-1]
+        rows = [(region.address, region.nbytes, found.key) for found, region in held]
+        return Keys(np.array(rows, np.int64).reshape(-1, 3), held)
+
+    def _device(self, nic: Nic) -> "_verbs.Device":
+        with self._lock:
+            if nic.name not in self._devices:
+                self._devices[nic.name] = verbs().Device(nic.name)
+            return self._devices[nic.name]
+
+    def _register(self, nic: Nic, region: Region, exposed: bool) -> "_verbs.Registration":
+        make: type[_verbs.Registration] = verbs().Registration
+        device = self._device(nic)
+        try:
+            return make(device, region.address, region.nbytes, exposed, -1)
+        except OSError as error:
+            if region.device is None:
+                if (
+                    error.errno in (errno.ENOMEM, errno.EPERM)
+                    and (limit := lock_limit()) is not None
+                ):
+                    error.strerror = f"the locked-memory limit is {limit:,} bytes; {RAISE_LIMIT}"
+                raise
+        try:  # There is no peer-memory driver.
+            with gpu.dmabuf(region.device, region.address, region.nbytes) as (address, nbytes, fd):
+                return make(device, address, nbytes, exposed, fd)
+        except CudaError as error:
+            raise OSError(errno.ENOTSUP, str(error)) from error

@@ -1,0 +1,64 @@
+"""The guest has rxe0 and rxe1, on the two ends of a link. See tools/with-soft-roce."""
+
+import os
+import pathlib
+import subprocess
+import time
+
+import pytest
+
+from tests.kv.conftest import here, pair  # noqa: F401
+from tests.support import eventually
+
+DEVICES = pathlib.Path("/sys/class/infiniband")
+
+
+def packets(device):
+    counters = DEVICES / device / "ports/1/hw_counters"
+    if (counters / "lifespan").read_text().strip() != "0":  # They are cached for this many ms.
+        (counters / "lifespan").write_text("0")
+        time.sleep(0.05)
+    return int((counters / "sent_pkts").read_text())
+
+
+def ip(*commands):
+    subprocess.run(
+        ["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True, timeout=60
+    )
+
+
+def await_state(state, *devices):
+    paths = [DEVICES / device / "ports/1/state" for device in devices]
+    eventually(lambda: all(state in path.read_text() for path in paths), 30)
+
+
+@pytest.fixture(scope="session")
+def soft_roce():
+    if not os.path.exists("/.soft-roce-command"):
+        pytest.skip("it takes links down, so it runs only in the guest of `make test-rdma`")
+
+
+@pytest.fixture
+def transport(soft_roce):
+    return "rdma"
+
+
+@pytest.fixture
+def there(here):  # noqa: F811
+    """A process takes seconds to start under emulation. Tests that need one use `spawn`."""
+    return here
+
+
+@pytest.fixture(scope="session")
+def second_link(soft_roce):
+    ip(
+        "link add veth2 mtu 9000 type veth peer name veth3 mtu 9000",
+        "address add 198.51.100.1/24 dev veth2",
+        "address add 198.51.100.2/24 dev veth3",
+        "link set veth2 up",
+        "link set veth3 up",
+    )
+    for n in "23":
+        add = ["rdma", "link", "add", f"rxe{n}", "type", "rxe", "netdev", f"veth{n}"]
+        subprocess.run(add, check=True, timeout=60)
+    await_state("ACTIVE", "rxe2", "rxe3")
