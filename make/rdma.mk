@@ -10,7 +10,7 @@ test-rdma: verbs
 bench-rdma: verbs
 	$(BIN)/python -m benchmarks.rdma
 
-# GPU memory, with the double of CUDA's driver, which takes minutes to start under emulation.
+# Those that take minutes under emulation, such as with the double of CUDA's driver.
 test-rdma-slow:
 	SOFT_ROCE_TIMEOUT=1500 $(MAKE) test-rdma ARGS="-m 'rdma and slow'"
 

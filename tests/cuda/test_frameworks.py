@@ -6,12 +6,21 @@ import numpy as np
 import pytest
 import torch
 
-from tensorferry import KVEndpoint, KVLayout, PagedCache, Store, Unavailable, load, save
+from tensorferry import (
+    KVEndpoint,
+    KVLayout,
+    PagedCache,
+    PrefixCache,
+    Store,
+    Unavailable,
+    load,
+    save,
+)
 from tensorferry.cuda.streams import handle_of
 from tensorferry.tensors.device import current_stream
 from tensorferry.tensors.frameworks import view_bits
 from tests.cuda.machine import Stall, on_gpu, read
-from tests.support import run_cli
+from tests.support import eventually, run_cli
 
 LAYOUT = KVLayout(layers=2, kv_heads=2, head_dim=8, block_size=4, dtype="bfloat16")
 
@@ -50,6 +59,38 @@ def test_another_accelerators_tensors_go_through_their_frameworks_copy(tmp_path)
         load(tmp_path / "w", framework="torch", device="npu:0")
     with pytest.raises(ValueError, match="name its framework"):
         load(tmp_path / "w", device="npu:0")
+
+
+def test_a_cache_on_another_accelerator_sends_and_receives_just_its_tokens(closing):
+    source, destination = torch.randn(2, 2, 8, 2, 4, 8).bfloat16(), torch.zeros(2, 2, 8, 4, 2, 8)
+    source, destination = source.transpose(3, 4), destination.bfloat16()
+    caches = [PagedCache(LAYOUT, *pool.as_subclass(OnNpu)) for pool in (source, destination)]
+    prefill, decode = (closing(KVEndpoint(cache, transport="tcp")) for cache in caches)
+    expected = destination.clone()
+
+    def expect(there, here, tokens, layers=slice(None)):
+        for index, slot in (divmod(token, 4) for token in tokens):
+            expected[:, layers, here[index], slot] = source[:, layers, there[index], slot]
+        assert torch.equal(destination, expected)
+
+    link, incoming = prefill.connect([decode.address]), decode.expect("r", [5, 2], 7, start=1)
+    link.write_cache("r", [1, 3], 7, layer=0)
+    incoming.wait_layer(0)
+    expect([1, 3], [5, 2], range(1, 7), 0)
+    link.write_cache("r", [1, 3], 7, layer=1)
+    incoming.wait()
+    expect([1, 3], [5, 2], range(1, 7))
+    eventually(decode.fetch([prefill.offer("t", [6], 3).ticket], [0], 3).done)
+    expect([6], [0], range(3))
+    decode.expect("never", [4], 4).cancel()
+    saver, loader = (
+        PrefixCache(store, c, model="m") for store in [closing(Store())] for c in caches
+    )
+    saver.save(range(5), [7])
+    assert loader.load(range(8), [7, 1], start=2) == 4
+    expect([7], [7], range(2, 4))
+    with pytest.raises(Unavailable, match="torch cannot use device='npu:0'"):
+        PagedCache.allocate(LAYOUT, 2, framework="torch", device="npu:0")
 
 
 def test_a_framework_built_without_cuda_says_so(double_gpu):

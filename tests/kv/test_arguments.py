@@ -135,7 +135,7 @@ def test_other_wrong_arguments_are_named(here):
     ]:
         with pytest.raises((ValueError, TypeError), match=error):
             call()
-    with pytest.raises(Unavailable, match="on the CPU or a CUDA GPU"):
+    with pytest.raises(ValueError, match="name its framework"):
         PagedCache.allocate(LAYOUT, 1, device="npu:0")
     with pytest.raises(Unavailable, match="RDMA"):
         here(endpoint={"nics": ["mlx5_0"]})

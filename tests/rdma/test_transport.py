@@ -246,6 +246,7 @@ def test_an_idle_link_sends_nothing_and_a_forked_child_leaves_it_alone(here):
     assert hand_over(prefill, decode, "after").transport == "rdma"
 
 
+@pytest.mark.slow
 def test_too_little_locked_memory_is_named(spawn):
     user = [
         "setpriv",

@@ -12,9 +12,9 @@ from tensorferry.cuda import copies
 from tensorferry.cuda import memory as gpu_memory
 from tensorferry.cuda.driver import context_of
 from tensorferry.cuda.streams import Event, Stream, callers_stream, mark
-from tensorferry.errors import Unavailable
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
-from tensorferry.tensors.accelerators import is_host
+from tensorferry.kv.mirror import Mirror, needs_mirror
+from tensorferry.tensors.accelerators import check_device, is_host, to_device
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
 from tensorferry.tensors.frameworks import (
@@ -60,10 +60,11 @@ class Memory(NamedTuple):
     geometry: Geometry
     regions: Regions
     unwritable: str | None  # Why it cannot receive, if it cannot.
+    mirror: Mirror | None = None  # If set, the regions are that, and not the caller's tensors.
 
     def emptied(self) -> "Memory":
         """The description alone. Plans against it are refused."""
-        return self._replace(regions=Regions([]))
+        return self._replace(regions=Regions([]), mirror=None)
 
     def mark(self, stream: object) -> Event | None:
         """The work that the caller has queued on a GPU cache so far. None for one on the host."""
@@ -80,7 +81,7 @@ class PagedCache:
     `keys[layer]` and `values[layer]` are [blocks, block_size, this rank's heads, dim], and scales
     are [blocks, block_size, heads], all with any strides. Each argument is a sequence with a tensor
     for each layer, or one tensor with a leading axis of layers. All are in host memory, or all on
-    one CUDA GPU.
+    one device.
     """
 
     def __init__(
@@ -105,7 +106,9 @@ class PagedCache:
             for name in ("values", "key_scales", "value_scales")
             if getattr(self, name) is not None
         }
-        self._memory: Memory | None = _describe(layout, given)
+        mirror = Mirror(layout, given) if needs_mirror(keys) else None
+        memory = _describe(layout, mirror.host if mirror else given)
+        self._memory: Memory | None = memory._replace(mirror=mirror)
         self.blocks = self._memory.geometry.blocks
 
     @classmethod
@@ -126,8 +129,8 @@ class PagedCache:
         blocks = integer("blocks", blocks, 1)
         converter(framework)  # Fails before any memory is taken.
         gpu = None if is_host(device) else copies.gpu_named(device, framework)
-        if gpu is None and not is_host(device):
-            raise Unavailable(f"device={device!r}: a PagedCache is on the CPU or a CUDA GPU.")
+        if elsewhere := gpu is None and not is_host(device):
+            check_device(device, framework)
         cell = (blocks, len(head_range(layout)), layout.block_size)
         widths = {"key": layout.head_dim, "value": value_dim(layout)}
         shapes: dict[str, tuple[tuple[int, ...], str]] = {}
@@ -142,7 +145,12 @@ class PagedCache:
             for name, (shape, dtype) in shapes.items()
         }
         nbytes = layout.layers * sum(sizes.values())
-        carve = _host_pool(nbytes, framework) if gpu is None else _gpu_pool(nbytes, framework, gpu)
+        if elsewhere:
+            carve = _frameworks_pool(framework, device)
+        else:
+            carve = (
+                _host_pool(nbytes, framework) if gpu is None else _gpu_pool(nbytes, framework, gpu)
+            )
         tensors: dict[str, list[Any]] = {name: [] for name in shapes}
         offset = 0
         for _ in range(layout.layers):
@@ -179,6 +187,14 @@ def _host_pool(nbytes: int, framework: str) -> _Carve:
     return lambda shape, dtype, offset: converter(framework)(
         np.ndarray(shape, carrier(dtype), memory, offset).swapaxes(1, 2), dtype
     )
+
+
+def _frameworks_pool(framework: str, device: object) -> _Carve:
+    def carve(shape: tuple[int, ...], dtype: str, _: int) -> Any:
+        zeros = converter(framework)(np.zeros(shape, carrier(dtype)).swapaxes(1, 2), dtype)
+        return to_device(zeros, framework, device)
+
+    return carve
 
 
 def _gpu_pool(nbytes: int, framework: str, device: int) -> _Carve:

@@ -90,10 +90,10 @@ class KVEndpoint:
         """Receive what senders write under this id, before or after this call."""
         selection = self._destination(request_id, block_ids, num_tokens, start, digest)
         board = self._running()
-        after = board.pending(stream)
+        after, arrival = board.pending(stream), board.arrival(selection)
         with board.reactor.lock:
             board.check_open()
-            return Incoming(board.receiver.expect(selection, after), self)
+            return Incoming(board.receiver.expect(selection, after), self, arrival)
 
     def offer(
         self,
@@ -121,6 +121,8 @@ class KVEndpoint:
             if (issued.incarnation, issued.request) != (board.issuer.incarnation, request_id):
                 raise ValueError(f"This ticket is not this endpoint's for request {request_id!r}.")
         text, after = seal(issued, self._token), board.pending(stream)
+        if mirror := board.mirror:
+            mirror.to_host(selection)
         with board.reactor.lock:
             board.check_open()
             return Offer(board.sender.offers.add(issued.offer, selection, ttl, after), self, text)
@@ -141,10 +143,10 @@ class KVEndpoint:
         layout = self._geometry.layout
         needed = [t for t in opened if served_heads(t.tp_size, t.tp_rank, layout)]
         board = self._running()
-        after = board.pending(stream)
+        after, arrival = board.pending(stream), board.arrival(selection)
         with board.reactor.lock:
             board.check_open()
-            incoming = Incoming(board.receiver.fetch(needed, selection, after), self)
+            incoming = Incoming(board.receiver.fetch(needed, selection, after), self, arrival)
             for ticket in opened:
                 if ticket not in needed:
                     board.receiver.release(ticket, selection.digest)

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -76,9 +76,36 @@ class _Handle(Generic[_J]):
 class Incoming(_Handle[Receive]):
     """A cache on its way into this process's blocks. It is awaitable."""
 
+    def __init__(
+        self, job: Receive, endpoint: object, arrival: Callable[[int | None], None] | None
+    ) -> None:
+        super().__init__(job, endpoint)
+        self._arrival = arrival  # For a mirrored cache. Whatever reveals success calls it first.
+
+    def done(self) -> bool:
+        """Whether it has ended, in success or failure. Never waits for a peer."""
+        if done := super().done():
+            self._pass_on()
+        return done
+
+    def cancel(self) -> None:
+        """End it now, if it has not ended. Afterwards its blocks are free for other use."""
+        super().cancel()
+        self._pass_on()
+
+    def __await__(self) -> Generator[Any, None, Report]:
+        report = yield from super().__await__()
+        self._pass_on()
+        return report
+
+    def _pass_on(self) -> None:
+        if self._arrival and self._pid == os.getpid() and not self._job.refusal:
+            self._arrival(None)
+
     def wait(self, *, timeout: float | None = 30) -> Report:
         """Returns once every byte is in place. However it ends, nothing writes the blocks again."""
         self._wait_for(self._job.future, timeout)
+        self._pass_on()
         return self._job.future.result()
 
     def wait_layer(self, layer: int, *, timeout: float | None = 30) -> None:
@@ -90,6 +117,8 @@ class Incoming(_Handle[Receive]):
         self._wait_for(arrival, timeout)
         if not arrival.result():
             self._job.future.result()
+        if self._arrival:
+            self._arrival(layer)
 
 
 class Offer(_Handle[Job]):

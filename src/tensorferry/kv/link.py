@@ -66,6 +66,8 @@ class Link:
         timeout = seconds("timeout", timeout)
         board, sent = self._running(), Sent(self)
         after = board.pending(stream)
+        if mirror := board.mirror:
+            mirror.to_host(selection, layer)
         with board.reactor.lock:
             board.check_open()
             if self._closed:

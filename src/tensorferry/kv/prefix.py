@@ -34,6 +34,7 @@ class PrefixCache:
         self._store = store
         self._memory = None if isinstance(cache, KVLayout) else memory_of(cache)
         self._blocks = Blocks(self._memory) if self._memory else None
+        self._mirror = self._memory.mirror if self._memory else None
         self._layout = layout = cache if isinstance(cache, KVLayout) else cache.layout
         self._family = prefix_keys.family(model, version, layout)
         ranks = (dataclasses.replace(layout, tp_rank=rank) for rank in range(layout.tp_size))
@@ -71,6 +72,8 @@ class PrefixCache:
             blocks.gather(table[places], addresses)
 
         first = selection.start // size
+        if self._mirror:
+            self._mirror.to_host(selection._replace(start=first * size))
         return size * run_on(self._store, alike.save, keys, first, blocks.form, gather)
 
     def load(
@@ -99,6 +102,9 @@ class PrefixCache:
             blocks.scatter(table[places], addresses, description, skip * (places[0] == first))
 
         stop = run_on(self._store, alike.load, keys, first, blocks.form, scatter)
+        if self._mirror:
+            loaded = selection._replace(end=max(selection.start, stop * size))
+            self._mirror.to_device(loaded, range(self._layout.layers))
         return max(int(start), stop * size)
 
     def clear(self) -> int:

@@ -9,8 +9,10 @@ from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, PeerLost, TensorferryError, Unavailable
 from tensorferry.kv.cache import Memory
 from tensorferry.kv.messages import Hello
+from tensorferry.kv.mirror import Mirror
 from tensorferry.kv.peer import Consumer, Local, Producer, check_hello
 from tensorferry.kv.receiver import Receiver
+from tensorferry.kv.selection import Selection
 from tensorferry.kv.sender import Sender
 from tensorferry.kv.tickets import Ticket
 from tensorferry.transfer.address import is_path
@@ -95,6 +97,13 @@ class Switchboard:
                 return then(error)
             self._dialling[target] = [then]
             self._no_dials.clear()
+
+    @property
+    def mirror(self) -> Mirror | None:
+        return self._local.memory.mirror
+
+    def arrival(self, selection: Selection) -> Callable[[int | None], None] | None:
+        return self.mirror.arrival(selection) if self.mirror else None
 
     def pending(self, stream: object) -> Event | None:
         """The caller's unfinished GPU work, if any. Call it on that thread, without the lock."""
