@@ -122,7 +122,7 @@ def test_a_later_batch_continues_its_prefix(backend):
 def test_only_the_same_model_pool_and_rank_hit(backend):
     backend().batch_set_v1(KEYS[:1], slots([0]))
     others = [{"model": "n"}, {"version": "2"}, {"rank": 1}, {"kind": "mla"}]
-    others += [{"layout": "layer_first"}, {"dtype": torch.float16}]
+    others += [{"layout": "layer_first"}, {"dtype": torch.float16}, {"kv_cache_dtype": "other"}]
     assert [backend(**other).exists(KEYS[0]) for other in others] == [False] * len(others)
     assert backend().exists(KEYS[0])
     backend("mla", rank=0).batch_set_v1(KEYS[:1], slots([0]))
@@ -144,5 +144,7 @@ def test_clear_keeps_other_keys_and_a_dead_node_is_a_miss(backend, store):
 def test_what_it_cannot_serve_is_refused_at_the_start(backend):
     with pytest.raises(ValueError, match="interface_v1"):
         backend(interface_v1=0)
+    with pytest.raises(ValueError, match="kv_cache_dtype"):
+        backend(dtype=torch.uint8)
     with pytest.raises(Unavailable, match="mamba pool"):
         backend().register_mem_host_pool_v2(None, "mamba")

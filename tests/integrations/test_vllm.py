@@ -260,17 +260,17 @@ def test_after_a_reset_an_engine_shares_only_a_newly_named_version(engine, store
     store.set("version", 1)
     a, b, stale, busy = (engine(store=store.address, version_key="version") for _ in range(4))
     a.prefill(request())
-    a.scheduler.reset()
+    a.scheduler.reset(is_clean=True)
     assert store.keys() == ["version"]
     stale.prefill(request())
     assert (a.matches(), b.matches()) == (0, 16)
     store.set("version", 2)
-    busy.admit(running := request("running"))
-    running.num_computed_tokens = 4
     for each in (a, b, busy):
-        each.scheduler.reset()
-    busy.prefill(request())
-    assert a.matches() == 0
+        each.scheduler.reset(is_clean=each is not busy)
+    a.admit(request(params=busy.prefill(request(params=REMOTE_DECODE))))
+    busy.step()
+    a.step()
+    assert (a.results("received"), a.matches()) == ("failed", 0)
     b.prefill(request())
     assert a.matches() == 16
 
@@ -292,7 +292,9 @@ def test_bad_settings_are_named(options, message):
         settings.parse(options)
 
 
-def configs(kind="AttentionSpec", manager="FullAttentionManager", groups=1, stages=1, **more):
+def configs(
+    kind="AttentionSpec", manager="FullAttentionManager", groups=1, stages=1, causal=True, **more
+):
     facts = {"tokens_per_state": 1, "cache_role": None, "num_head_slots": None}
     facts |= {"num_kv_heads": 1, "page_size_bytes": 64, "dtype": "half"}
     specs = [type("AttentionSpec", (), facts)(), type(kind, (), facts | more)()]
@@ -302,7 +304,12 @@ def configs(kind="AttentionSpec", manager="FullAttentionManager", groups=1, stag
         distinct_specs=specs,
     )
     config = SimpleNamespace(
-        model_config=SimpleNamespace(model="m", use_mla=False, get_total_num_kv_heads=lambda: 4),
+        model_config=SimpleNamespace(
+            model="m",
+            use_mla=False,
+            get_total_num_kv_heads=lambda: 4,
+            is_prefix_caching_supported=causal,
+        ),
         cache_config=SimpleNamespace(cache_dtype="auto"),
         parallel_config=SimpleNamespace(
             tensor_parallel_size=2,
@@ -318,6 +325,7 @@ def configs(kind="AttentionSpec", manager="FullAttentionManager", groups=1, stag
     ("change", "reason"),
     [
         ({"stages": 2}, "pipeline parallelism"),
+        ({"causal": False}, "cached prefix"),
         ({"groups": 2}, "2 kinds of KV cache"),
         ({"manager": "SlidingWindowManager"}, "SlidingWindowManager"),
         ({"kind": "MambaSpec"}, "MambaSpec"),
@@ -330,6 +338,15 @@ def test_a_model_that_cannot_be_served_is_refused(change, reason):
     model.check(*configs())
     with pytest.raises(LayoutMismatch, match=reason):
         model.check(*configs(**change))
+
+
+@pytest.mark.parametrize(("rope", "identities"), [("default", 1), ("longrope", 2)])
+def test_the_longest_context_counts_where_it_changes_the_keys(rope, identities):
+    text = SimpleNamespace(rope_parameters={"rope_type": rope})
+    facts = {"model": "m", "revision": None, "dtype": "half", "quantization": None}
+    models = (SimpleNamespace(**facts, hf_text_config=text, max_model_len=n) for n in (4096, 8192))
+    found = {model.identity(SimpleNamespace(model_config=each), None) for each in models}
+    assert len(found) == identities
 
 
 def test_the_layout_follows_the_engines_tensors():

@@ -36,6 +36,8 @@ def await_state(state, *devices):
 def soft_roce():
     if not os.path.exists("/.soft-roce-command"):
         pytest.skip("it takes links down, so it runs only in the guest of `make test-rdma`")
+    # Soft-RoCE fails a queue pair when the kernel drops one of its packets.
+    pathlib.Path("/proc/sys/net/core/netdev_max_backlog").write_text("100000")
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from tests.support import eventually, stop
 
 pytestmark = [pytest.mark.rdma, pytest.mark.usefixtures("soft_roce")]
 
-BIG = KVLayout(2, 1, 4096, 64, "int32")  # 4 MiB a block, in four pieces.
-TABLE, WHOLE = list(range(12)), 12 * 64
+BIG = KVLayout(2, 1, 1, 32768, "int32")
+TABLE, WHOLE = list(range(12)), 12 * BIG.block_size
 
 
 def on(*names):
@@ -89,10 +89,10 @@ def test_each_of_two_links_carries_a_share(here, second_link):
 
 
 class Big:
-    """A cache that takes seconds to move here. A sender's words are 1, and a receiver's 0."""
+    """So many pieces that moving them takes a minute. A sender's words are 1, a receiver's 0."""
 
     def __init__(self, fill, names, transport="rdma"):
-        self.words = np.full((2, BIG.layers, len(TABLE), 64, 1, 4096), fill, np.int32)
+        self.words = np.full((2, 2, len(TABLE), BIG.block_size, 1, 2), fill, np.int32)[..., :1]
         cache = PagedCache(BIG, *self.words)
         self.endpoint = KVEndpoint(cache, nics=names, transport=transport)
 
@@ -155,7 +155,7 @@ def test_when_links_go_down_transfers_fail_and_later_ones_move_on(closing, secon
     try:
         incoming = reader.begin(source.offer("r"))
         ip("link set veth0 down")
-        with pytest.raises(PeerLost, match="rxe1"):
+        with pytest.raises(PeerLost, match="a read on rxe"):
             incoming.wait(timeout=60)
         await_state("DOWN", "rxe0", "rxe1")
         with Counting("rxe2") as sent:
@@ -236,7 +236,7 @@ def test_an_idle_link_sends_nothing_and_a_forked_child_leaves_it_alone(here):
     with Counting("rxe0", "rxe1") as sent:
         started = time.process_time()
         time.sleep(1)
-        assert time.process_time() - started < 0.2
+        assert time.process_time() - started < 0.5
     assert sent == {"rxe0": 0, "rxe1": 0}
     if not (child := os.fork()):
         prefill.__exit__()

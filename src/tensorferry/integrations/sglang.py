@@ -49,6 +49,9 @@ class TensorferryStorage(HiCacheStorage):
         super().register_mem_pool_host(mem_pool_host)
         config, pool = self._config, mem_pool_host
         facts = [str(getattr(pool, name, None)) for name in _POOL_FIELDS]
+        facts.append(dtype := config.extra_config.get("kv_cache_dtype", ""))
+        if pool.dtype.itemsize == 1 and not dtype:  # The pool calls every such format uint8.
+            raise ValueError('tensorferry needs "kv_cache_dtype", as given to --kv-cache-dtype.')
         ranks = [getattr(config, name) for name in _RANK_FIELDS]
         # Where all ranks hold the same bytes, only one of them writes.
         heads = None if config.is_rank_replicated else (config.tp_rank, config.tp_size)

@@ -113,7 +113,7 @@ class TensorferryConnector(KVConnectorBase_V1):
         return params is not None, params
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.reset(is_clean=self._kv_cache_manager.usage == 0)
         return True
 
     # A worker's calls.
@@ -133,6 +133,9 @@ class TensorferryConnector(KVConnectorBase_V1):
                 spec.head_size,
                 config.cache_config.cache_dtype,
             )
+        model.check_layers(
+            config, [config.compilation_config.static_forward_context[n] for n in names]
+        )
         rank = get_tensor_model_parallel_rank()
         cache = model.paged_cache(config, tensors, rank, backends, packing)
         self._half = self._worker = Worker(self._settings, self._model, cache)

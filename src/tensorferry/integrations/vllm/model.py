@@ -17,13 +17,24 @@ _MODEL_FIELDS = "rope_parameters", "rope_scaling", "rope_theta", "sliding_window
 
 def check(config: Any, kv_cache_config: Any) -> None:
     for reason in _obstacles(config, kv_cache_config):
-        raise LayoutMismatch(f"tensorferry cannot serve {config.model_config.model}: {reason}.")
+        raise _refusal(config, reason)
+
+
+def check_layers(config: Any, layers: list[Any]) -> None:
+    if any(type(layer).__name__ == "PrefillPrefixLMAttention" for layer in layers):
+        raise _refusal(config, "a prompt's keys and values depend on its later tokens")
+
+
+def _refusal(config: Any, reason: str) -> LayoutMismatch:
+    return LayoutMismatch(f"tensorferry cannot serve {config.model_config.model}: {reason}.")
 
 
 def _obstacles(config: Any, kv_cache_config: Any) -> Iterator[str]:
     for kind in ("pipeline", "decode_context", "prefill_context"):
         if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
             yield f"{kind.replace('_', ' ')} parallelism splits the cache by more than its heads"
+    if not config.model_config.is_prefix_caching_supported:
+        yield "vLLM cannot continue it from a cached prefix"
     groups = kv_cache_config.kv_cache_groups
     if len(groups) != 1:
         yield f"it has {len(groups)} kinds of KV cache, and only one block table can be moved"
@@ -44,6 +55,8 @@ def identity(config: Any, name: str | None) -> str:
     """Equal for two engines only if a prompt gives both the same keys and values."""
     model = config.model_config
     fields = [repr(getattr(model.hf_text_config, field, None)) for field in _MODEL_FIELDS]
+    if "longrope" in "".join(fields):  # It rotates by other factors for a longer context.
+        fields.append(str(model.max_model_len))
     facts = digest(model.revision, str(model.dtype), str(model.quantization), fields)
     return f"{name or model.model}#{facts[:16].hex()}"
 
@@ -72,8 +85,6 @@ def paged_cache(
         encoding=" ".join(encoding),
     )
     if heads != len(head_range(layout)):
-        raise LayoutMismatch(
-            f"tensorferry cannot serve {config.model_config.model}: this rank caches {heads} "
-            f"heads, which is not its share of {layout.kv_heads}."
-        )
+        reason = f"this rank caches {heads} heads, which is not its share of {layout.kv_heads}"
+        raise _refusal(config, reason)
     return PagedCache(layout, [tensor.permute(0, 2, 1, 3) for tensor in tensors])

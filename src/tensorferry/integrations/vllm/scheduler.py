@@ -52,7 +52,7 @@ class Scheduler:
         self._size = cards[0].layout.block_size  # A kernel may split vLLM's blocks into smaller.
         self._store = Store(settings.store) if settings.store else None
         self._prefixes = self._store and Prefixes(self._store, cards[0].layout, model)
-        self._named_version = self._version = self._read_version()
+        self._named_version = self._version = self._hand_off_version = self._read_version()
         self._requests: dict[str, _Progress] = {}
         self._unfetched: dict[str, Any] = {}  # Tickets, by request.
         self._claims: OrderedDict[bytes, None] = OrderedDict()
@@ -137,18 +137,18 @@ class Scheduler:
         )
         return {"do_remote_prefill": True, "do_remote_decode": False, _TICKETS: tickets}
 
-    def reset(self) -> None:
-        """The weights may have changed, so nothing stored so far may be used again.
+    def reset(self, *, is_clean: bool) -> None:
+        """The weights may have changed. `is_clean` says that vLLM holds no block of the old ones.
 
         Other engines may go on saving under the old version. So unless the new weights have been
-        given a name, and no block of the old is still held, this engine's version is its own.
+        given a name, the version under which this engine stores is its own.
         """
         old, self._version = self._named_version, secrets.token_hex(16)
         try:
             self._named_version = self._read_version()
         except (TensorferryError, ValueError) as error:
             log.warning("Cannot read the weight version: %s", error)
-        is_clean = not any(each.request.num_computed_tokens for each in self._requests.values())
+        self._hand_off_version = self._named_version if is_clean else self._version
         if self._named_version != old and is_clean:
             self._version = self._named_version
         elif self._prefixes:  # A restart brings the old version back, maybe with new weights.
@@ -177,7 +177,7 @@ class Scheduler:
             self._orders.releases.append(self._unfetched.pop(name))
 
     def _digest(self, progress: _Progress) -> bytes:
-        return digest(self._named_version, progress.hashes)
+        return digest(self._hand_off_version, progress.hashes)
 
     def _prefix(self, progress: _Progress, block_ids: list[int], start: int, blocks: int) -> Prefix:
         name, hashes = progress.request.request_id, progress.hashes[:blocks]

@@ -1,9 +1,12 @@
 """The reader's end: RDMA reads, straight into registered memory or through a buffer that is."""
 
 import functools
+import itertools
+import mmap
 import os
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,9 +19,9 @@ from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Numbers, Pieces
 from tensorferry.transfer.rdma import gpu, messages
-from tensorferry.transfer.rdma.nics import Nic, Selection
+from tensorferry.transfer.rdma.nics import MAX_NICS, Nic, Selection
 from tensorferry.transfer.rdma.registry import Keys, Registry, verbs
-from tensorferry.transfer.rdma.source import slot_keys
+from tensorferry.transfer.rdma.source import register_slots, slot_keys
 from tensorferry.transfer.regions import Place, Regions, region_of, region_table
 from tensorferry.transfer.transports.base import PeerRegion, Puller
 from tensorferry.transfer.transports.tcp import Read
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from tensorferry import _verbs
 
 _BUFFER_BYTES = 4 << 20
+_PROBE_BYTES = 16 << 10
 
 
 class _Rail(NamedTuple):
@@ -54,7 +58,8 @@ class ReaderEnd(Puller):
         self.notes: dict[str, str] = {}
         self._regions, self._landing, self._registry = regions, landing, registry
         self._source_table = region_table((region.address, region.nbytes) for region in regions)
-        self._buffer = np.empty(_BUFFER_BYTES, np.uint8)
+        # Not from the heap: before Linux 5.12, a forked child lacks every page that is registered.
+        self._buffer = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE), np.uint8)
         self._rails: list[_Rail] = []
         self._lane: Wire | None = None
         self._direct = landing.device is not None and gpu.is_wanted()
@@ -82,7 +87,9 @@ class ReaderEnd(Puller):
         if offered.staged:
             self._lane = wire.sibling()
             self._lane.watch_liveness()
-        self._rails = [rail for rail in self._rails if self._works(rail, offered)]
+        with ThreadPoolExecutor(MAX_NICS, "tensorferry-probe") as threads:  # A failure takes 4 s.
+            works = list(threads.map(functools.partial(self._works, offered), self._rails))
+        self._rails = list(itertools.compress(self._rails, works))
         if not self._rails:
             raise Unavailable("; ".join(f"{what}: {why}" for what, why in self.notes.items()))
         if self._direct:
@@ -124,13 +131,16 @@ class ReaderEnd(Puller):
         on_host = [region for region in self._landing.all if region.device is None]
         local = registry.keys(nic, on_host, exposed=False, keep=True)
         local += registry.keys(nic, [region_of(self._buffer)], exposed=False, keep=False)
+        if self._landing.device is not None:
+            register_slots(registry, nic, self._landing.device, exposed=False)
         queues = registry.rail(nic, serves=False)
         queues.connect(proposal.terminal)
         return _Rail(number, nic, queues, _table(proposal.keys), local)
 
-    def _works(self, rail: _Rail, offered: messages.Proposals) -> bool:
-        """Two active ports need not reach each other, so read a word of the table of holds."""
-        there, here = _span(self._regions[-1].address, 8), Walk.over([self._buffer[:8]])
+    def _works(self, offered: messages.Proposals, rail: _Rail) -> bool:
+        """Two active ports need not reach each other, or not with full packets: so try a read."""
+        there = _span(self._regions[-1].address, _PROBE_BYTES)
+        here = Walk.over([self._buffer[:_PROBE_BYTES]])
         try:
             verbs().read(
                 [(rail.queues, rail.remote, rail.local.table)], there, here, Gate(), self._bell

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorferry._native import address_of
 from tensorferry.cuda import staging
-from tensorferry.cuda.lanes import SLOT_BYTES
-from tensorferry.errors import CudaError, TensorferryError, Unavailable
+from tensorferry.cuda.lanes import SLOT_BYTES, SLOTS, borrow
+from tensorferry.errors import CudaError, PeerLost, TensorferryError, Unavailable
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.rdma import gpu, messages, nics
 from tensorferry.transfer.rdma.nics import Nic, Wishes
@@ -34,6 +35,13 @@ def slot_keys(registry: Registry, nic: Nic, chunk: Array, *, exposed: bool) -> K
     """For the whole staging slot that starts with the chunk. Slots are few, and are kept."""
     slot = Region(address_of(chunk), SLOT_BYTES, None, chunk)
     return registry.keys(nic, [slot], exposed=exposed, keep=True)
+
+
+def register_slots(registry: Registry, nic: Nic, device: int, *, exposed: bool) -> None:
+    """If they do not fit in locked memory, find out while another transport can still be chosen."""
+    with borrow(device) as lane:
+        for number in range(SLOTS):
+            slot_keys(registry, nic, lane.slot(number), exposed=exposed)
 
 
 class SourceEnd(Server):
@@ -72,9 +80,10 @@ class SourceEnd(Server):
                     raise ValueError("only GPU memory is staged")
                 staging.download(device, walk, self._show)
             self._stopped.wait()
-        except CudaError as error:
-            log.error("Cannot stage GPU memory: %s", error)
-        except (TensorferryError, OSError, ValueError, TypeError) as error:
+        except (CudaError, OSError) as error:
+            level = logging.DEBUG if isinstance(error, PeerLost) else logging.ERROR
+            log.log(level, "Cannot stage GPU memory: %s", error)
+        except (TensorferryError, ValueError, TypeError) as error:
             log.debug("Stopped staging GPU memory: %s", error)
         finally:
             self.close()
@@ -109,6 +118,8 @@ class SourceEnd(Server):
                 on_host = [region for region in lasting if region.device is None]
                 keys = registry.keys(nic, on_host, exposed=True, keep=True)
                 keys += registry.keys(nic, [holds], exposed=True, keep=False)
+                if device is not None:
+                    register_slots(registry, nic, device, exposed=True)
                 self._rails.append(_Rail(nic, reader_port, registry.rail(nic, serves=True), keys))
             except OSError as error:
                 notes[f"the source's {nic}"] = str(error.strerror)
