@@ -13,4 +13,5 @@ jobs:
           python-version: "3.11"
       # The `process` transport reads a sibling's memory, which Ubuntu forbids by default.
       - run: sudo sysctl kernel.yama.ptrace_scope=0
-      - run: bash .ci/run
+      # `make test-rdma` boots a Debian kernel, which Ubuntu does not have.
+      - run: tools/install-verbs && make test
