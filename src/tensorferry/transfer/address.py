@@ -52,7 +52,12 @@ def connect(address: str, timeout: float) -> socket.socket:
 def listen(address: str) -> socket.socket:
     if is_path(address):
         _remove_if_stale(address)
-        return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        server = socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        if not address.startswith("\0"):
+            # Like a port, it is open to every user who can reach it, and the token guards it.
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                os.chmod(address, 0o666)
+        return server
     host, port = split(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
