@@ -33,7 +33,7 @@ class Streams:
         self._reader = Reader(wire, demand, rdma)
         self.choice = self._reader.choice
         try:
-            self._uploads = wire.sibling()
+            self._uploads = wire.lane()
         except BaseException:
             self._reader.close()
             raise
@@ -64,7 +64,7 @@ class Streams:
     def upload(self, reservation: int, source: _native.Walk) -> None:
         with self._in_use():
             self._uploads.send(Upload(reservation))
-            _native.send(self._uploads.socket.fileno(), source)
+            self._uploads.send_payload(source)
             self._uploads.receive(Reply)
 
     def interrupt(self) -> None:

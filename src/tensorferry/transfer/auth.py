@@ -4,10 +4,13 @@ import contextlib
 import hmac
 import os
 import secrets
+import ssl
 import tempfile
 from pathlib import Path
 
-from tensorferry.errors import Corrupt, Unauthorized, Unavailable
+from tensorferry.errors import Corrupt, PeerLost, Unauthorized, Unavailable
+from tensorferry.transfer.reactor import log
+from tensorferry.transfer.tls import CA, CERT, Tls
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
 PROTOCOL = 1
@@ -15,7 +18,7 @@ _FRAME_LIMIT = 1024  # All that a stranger can make us hold.
 
 
 class Token:
-    """The shared secret. It stays out of reprs and tracebacks."""
+    """The shared secret, which stays out of reprs and tracebacks, and the TLS that it goes with."""
 
     def __init__(self, token: str | bytes | None = None) -> None:
         if token is None:
@@ -25,6 +28,7 @@ class Token:
         self._key = os.fsencode(token.strip()) if isinstance(token, str) else token
         if not self._key:
             raise ValueError("The token is empty.")
+        self.tls = Tls.from_environment()
 
     def reveal(self) -> bytes:
         """For a child process of ours, over a private socket."""
@@ -73,8 +77,11 @@ def _create(path: Path) -> None:
 
 
 class Challenge(Message, frozen=True):
+    """With `tls`, all that follows is encrypted. It is not an offer: both sides must agree."""
+
     protocol: int
     nonce: bytes
+    tls: bool = False
 
 
 class Answer(Message, frozen=True):
@@ -90,14 +97,23 @@ class Welcome(Message, frozen=True):
 def admit(wire: Wire, token: Token, incarnation: bytes) -> None:
     """The listener's half. It proves itself second, so a stranger learns nothing."""
     nonce = secrets.token_bytes(16)
-    wire.send(Challenge(PROTOCOL, nonce))
+    context = None
+    if tls := _tls_for(wire, token):
+        try:
+            context = tls.listening()
+        except Unavailable as cause:  # The files were good at the start, and have been changed.
+            log.warning("Cannot accept a connection: %s", cause)
+            wire.send(Refusal.of(Unavailable("The peer cannot use its TLS certificate any more.")))
+            raise
+    wire.send(Challenge(PROTOCOL, nonce, context is not None))
+    tie = _encrypt(wire, context)
     answer = wire.receive(Answer, limit=_FRAME_LIMIT)
     nonces = nonce + answer.nonce
-    if not token.verify(b"dial", nonces, answer.proof):
+    if not token.verify(b"dial" + tie, nonces, answer.proof):
         error = Unauthorized("The peer refused the token. Give both the same TENSORFERRY_TOKEN.")
         wire.send(Refusal.of(error))
         raise error
-    wire.send(Welcome(incarnation, token.sign(b"listen", nonces + incarnation)))
+    wire.send(Welcome(incarnation, token.sign(b"listen" + tie, nonces + incarnation)))
 
 
 def present(wire: Wire, token: Token) -> bytes:
@@ -111,10 +127,43 @@ def present(wire: Wire, token: Token) -> bytes:
             f"The peer at {wire.peer} speaks protocol {challenge.protocol}, and this process "
             f"speaks {PROTOCOL}. Install the same tensorferry on both sides."
         )
+    tls = _tls_for(wire, token)
+    if challenge.tls != bool(tls):
+        which = (
+            "requires TLS, but this process" if challenge.tls else "has TLS off, but this process"
+        )
+        raise Unauthorized(
+            f"The peer at {wire.peer} {which} has it {'on' if tls else 'off'}. "
+            f"Set {CERT} or {CA} on both sides, or on neither."
+        )
+    tie = _encrypt(wire, tls.dialling() if tls else None)
     nonce = secrets.token_bytes(16)
     nonces = challenge.nonce + nonce
-    wire.send(Answer(nonce, token.sign(b"dial", nonces)))
+    wire.send(Answer(nonce, token.sign(b"dial" + tie, nonces)))
     welcome = wire.receive(Welcome, limit=_FRAME_LIMIT)
-    if not token.verify(b"listen", nonces + welcome.incarnation, welcome.proof):
+    if not token.verify(b"listen" + tie, nonces + welcome.incarnation, welcome.proof):
         raise Unauthorized(f"The peer at {wire.peer} could not prove that it has the token.")
     return welcome.incarnation
+
+
+def _tls_for(wire: Wire, token: Token) -> Tls | None:
+    wire.tls_is_on = token.tls is not None
+    return None if wire.is_local else token.tls
+
+
+def _encrypt(wire: Wire, context: ssl.SSLContext | None) -> bytes:
+    """Returns what ties a proof to this connection, so that it is worthless on any other.
+
+    That goes in a proof's purpose, since its data has parts whose length the peer chooses.
+    """
+    if context is None:
+        return b""
+    try:
+        return b" over TLS " + wire.encrypt(context).hex().encode()
+    except PeerLost as error:
+        if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+            raise Unauthorized(
+                f"The TLS certificate of the peer at {wire.peer} is not trusted: "
+                f"{cause.verify_message}. {CA} must hold it or its issuer."
+            ) from cause
+        raise

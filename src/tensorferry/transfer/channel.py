@@ -32,6 +32,8 @@ class Channel:
         self._backlog = bytearray()
         wire.watch_liveness()
         reactor.watch(wire.socket, self._on_ready)
+        if wire.tls_is_on:  # Setting up may have read ahead, which polling would not show.
+            reactor.call_later(0, lambda: None if self.closed else self._on_ready(0))
 
     @property
     def closed(self) -> bool:

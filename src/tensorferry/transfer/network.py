@@ -50,6 +50,8 @@ class Network:
         self._servers: list[socket.socket] = []
         self._paths: list[str] = []
         self._closed = False
+        if token.tls and not all(map(addresses.is_path, listen)):
+            token.tls.listening()  # So that a wrong file is an error now.
         try:
             for address in (*listen, local_name(self.incarnation)):
                 self._servers.append(close_on_fork(addresses.listen(address)))

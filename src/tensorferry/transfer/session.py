@@ -5,7 +5,9 @@ works and both learn why the faster ones did not.
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from tensorferry import _native
@@ -20,11 +22,15 @@ from tensorferry.transfer.wire import Message, Refusal, Wire
 
 _ZERO = np.zeros(1, np.int64)
 _DIRECT = "cuda-ipc"  # Every other transport stages GPU memory.
+_UNENCRYPTED = "TLS is on, and RDMA is not encrypted; demand transport='rdma' to use it anyway"
 
 
 class Exposed(Message, frozen=True):
-    regions: list[PeerRegion]  # The last is the table of holds.
+    regions: Annotated[
+        list[PeerRegion], msgspec.Meta(min_length=1)
+    ]  # The last is the table of holds.
     demand: str | None
+    tls_is_on: bool = False
 
 
 class Choice(Message, frozen=True):
@@ -46,7 +52,7 @@ class Source:
             PeerRegion(r.address, r.nbytes, r.fd is not None, r.device is not None)
             for r in exposed.all
         ]
-        wire.send(Exposed(described, demand))
+        wire.send(Exposed(described, demand, wire.tls_is_on))
         try:
             while not (choice := wire.receive(Choice)).final:
                 if choice.transport not in TRANSPORTS:
@@ -123,6 +129,8 @@ def _choose(
             continue
         if demand not in (None, name):
             skipped[name] = f"transport={demand!r} was demanded"
+        elif transport is rdma and not demand and (wire.tls_is_on or exposed.tls_is_on):
+            skipped[name] = _UNENCRYPTED
         elif obstacle := transport.obstacle(wire, exposed.regions, device):
             skipped[name] = obstacle
         else:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -14,8 +15,9 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from tensorferry import errors
-from tensorferry.errors import Corrupt, PeerLost, TensorferryError
+from tensorferry import _native, errors
+from tensorferry.errors import Corrupt, PeerLost, TensorferryError, Unavailable
+from tensorferry.transfer.encrypted import EncryptedSocket
 
 MAX_FRAME = 32 << 20
 _HEADER = struct.Struct("<I")
@@ -97,11 +99,20 @@ class Wire:
         self.socket = close_on_fork(connection)
         self.peer = peer  # For messages.
         self.is_local = connection.family == socket.AF_UNIX
+        self.tls_is_on = False  # On this side. Even then, a Unix socket is not encrypted.
         self.deadline: float | None = None
         self.open_sibling: Callable[[], Wire] | None = None
         self._closing = threading.Lock()
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def encrypt(self, context: ssl.SSLContext) -> bytes:
+        """Speak TLS from here on. Returns bytes that only this connection's two ends have."""
+        with self._io():
+            with self._closing:
+                self.socket = encrypted = EncryptedSocket(self.socket, context)
+                close_on_fork(encrypted)
+            return encrypted.shake_hands()
 
     def send(self, message: Message) -> None:
         with self._io():
@@ -113,6 +124,20 @@ class Wire:
         if isinstance(message, kind):
             return message
         raise message.error()
+
+    def send_payload(self, source: _native.Walk) -> None:
+        """The bare bytes. OSError if the peer has gone."""
+        if isinstance(self.socket, EncryptedSocket):
+            self.socket.send_walk(source)
+        else:
+            _native.send(self.socket.fileno(), source)
+
+    def receive_payload(self, destination: _native.Walk, gate: _native.Gate) -> None:
+        """What arrives after the gate has closed is discarded, so the stream stays in step."""
+        if isinstance(self.socket, EncryptedSocket):
+            self.socket.receive_walk(destination, gate)
+        else:
+            _native.receive(self.socket.fileno(), destination, gate)
 
     def send_fds(self, fds: Sequence[int]) -> None:
         with self._io():
@@ -136,10 +161,15 @@ class Wire:
         for option in () if self.is_local else _LIVENESS:
             self.socket.setsockopt(*option)
 
-    def sibling(self) -> "Wire":
-        """Another connection to the same peer. Both sides call this, while they set up."""
+    def lane(self) -> "Wire":
+        """Another connection to the same peer. Both sides ask for it, while they set up."""
         assert self.open_sibling
         return self.open_sibling()
+
+    def sibling(self) -> "Wire":
+        """A `lane` whose descriptor may be used directly. Under TLS, that costs a thread."""
+        lane = self.lane()
+        return _Relayed(lane) if isinstance(lane.socket, EncryptedSocket) else lane
 
     def interrupt(self) -> None:
         with self._closing, contextlib.suppress(OSError):
@@ -172,6 +202,44 @@ class Wire:
             yield
         except OSError as error:
             raise self.lost(error) from error
+
+
+class _Relayed(Wire):
+    """A plain socket, whose far end a thread joins to an encrypted wire. That thread closes it."""
+
+    def __init__(self, outer: Wire) -> None:
+        self._outer = outer
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(outer.close)
+            try:
+                near, far = map(on_failure.enter_context, socket.socketpair())
+                super().__init__(near, outer.peer)
+                threading.Thread(
+                    target=self._relay,
+                    args=[close_on_fork(far)],
+                    name="tensorferry-tls",
+                    daemon=True,
+                ).start()
+            except (OSError, RuntimeError) as error:
+                raise Unavailable(f"Cannot set up a TLS connection: {error}.") from error
+            on_failure.pop_all()
+
+    def watch_liveness(self) -> None:
+        with self._outer._closing, contextlib.suppress(OSError):  # It may have ended already.
+            self._outer.watch_liveness()
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        self._outer.interrupt()
+
+    def close(self) -> None:
+        super().close()
+        self._outer.interrupt()
+
+    def _relay(self, far: socket.socket) -> None:
+        assert isinstance(self._outer.socket, EncryptedSocket)
+        with far, contextlib.closing(self._outer), contextlib.suppress(OSError):
+            self._outer.socket.relay(far)
 
 
 _sockets: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
+
+import msgspec
 
 from tensorferry._native import Gate
 from tensorferry.transfer.plan import Pieces
@@ -15,12 +17,14 @@ OTHER_HOST = (
 )
 ON_GPU = "the source is on a GPU"
 
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]  # So that the sum of two fits in 64 bits.
+
 
 class PeerRegion(NamedTuple):
     """A region as its source describes it."""
 
-    address: int
-    nbytes: int
+    address: _Size
+    nbytes: _Size
     shared: bool
     on_gpu: bool = False
 

@@ -28,10 +28,10 @@ class Tcp:
         return None
 
     def serve(self, wire: Wire, regions: Regions) -> Server:
-        return _Streamer(wire.sibling(), regions)
+        return _Streamer(wire.lane(), regions)
 
     def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
-        lane = wire.sibling()
+        lane = wire.lane()
         lane.watch_liveness()  # Its reader may be watching nothing else.
         return _Stream(lane)
 
@@ -61,11 +61,10 @@ class _Streamer(_Lane, Server):
         self._regions = regions
 
     def serve(self) -> None:
-        fd = self._wire.socket.fileno()
         try:
             while True:
                 source = self._regions.resolve(self._wire.receive(Read).pieces)
-                staging.drain(source, lambda window, _: _native.send(fd, window))
+                staging.drain(source, lambda window, _: self._wire.send_payload(window))
         except CudaError as error:
             log.error("Cannot stream to %s: %s", self._wire.peer, error)
         except (TensorferryError, OSError, ValueError, TypeError) as error:
@@ -77,5 +76,4 @@ class _Streamer(_Lane, Server):
 class _Stream(_Lane, Puller):
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
         self._wire.send(Read(source))
-        fd = self._wire.socket.fileno()
-        staging.fill(destination, gate, lambda window, _: _native.receive(fd, window, gate))
+        staging.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
