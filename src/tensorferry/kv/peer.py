@@ -10,7 +10,7 @@ from tensorferry.kv.cache import Memory
 from tensorferry.kv.job import Job
 from tensorferry.kv.layout import served_heads
 from tensorferry.kv.mover import Mover
-from tensorferry.kv.reshard import Route, check_convertible
+from tensorferry.kv.reshard import Route, check_convertible, check_geometry
 from tensorferry.kv.selection import Selection
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor
@@ -44,6 +44,7 @@ def check_hello(ours: messages.Hello, theirs: messages.Hello) -> None:
     sender, receiver = (ours, theirs) if ours.sends else (theirs, ours)
     if ours.sends == theirs.sends:
         raise Corrupt("Both sides of a connection want the same role.")
+    check_geometry(theirs.geometry, theirs.address)
     if sender.model != receiver.model:
         raise LayoutMismatch(
             f"The sender's model is {sender.model!r}, but the receiver's is {receiver.model!r} "
@@ -163,10 +164,7 @@ class Producer(Peer):
 
     def __init__(self, local: Local, wire: Wire, hello: messages.Hello) -> None:
         super().__init__(local, wire, hello)
-        try:
-            self.route = Route(hello.geometry, local.memory.geometry)
-        except (ValueError, OverflowError) as error:
-            raise Corrupt(f"The peer's cache is not as its layout says: {error}.") from error
+        self.route = Route(hello.geometry, local.memory.geometry)
         self.mover: Mover | None = None
         device = local.memory.regions.device
         self._reader = None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorferry.errors import LayoutMismatch
+from tensorferry.errors import Corrupt, LayoutMismatch
 from tensorferry.kv.cache import Geometry, Placement
 from tensorferry.kv.coverage import Box
 from tensorferry.kv.layout import head_range, served_heads, value_dim
@@ -13,6 +13,29 @@ from tensorferry.tensors.dtypes import itemsize
 from tensorferry.transfer.plan import Axis, Numbers, Pattern, Pieces, Plan, patterns
 
 _Strides = tuple[int, int, int, int]
+_MAX_NUMBER = 1 << 47  # More than any memory, and small enough for a plan's 64-bit arithmetic.
+
+
+def check_geometry(geometry: Geometry, peer: str) -> None:
+    """A peer's description of its cache must be one that plans can be made from."""
+    layout, parts = geometry.layout, geometry.parts
+    widths = {"keys": layout.head_dim, "values": value_dim(layout)}
+    wanted = {name: width for name, width in widths.items() if width}
+    wanted |= {scales: 1 for name in wanted if (scales := f"{name[:-1]}_scales") in parts}
+    numbers = [geometry.blocks, layout.block_size, layout.tp_size]
+    for part in parts.values():
+        numbers += (n for each in part.layers for n in (each.region, each.offset, *each.strides))
+    if {name: part.width for name, part in parts.items()} != wanted:
+        problem = "its tensors are not those of its layout"
+    elif any(len(part.layers) != layout.layers for part in parts.values()):
+        problem = "its tensors have another number of layers than its layout"
+    elif any(parts[name].dtype != layout.dtype for name in widths.keys() & parts.keys()):
+        problem = "its tensors have another dtype than its layout"
+    elif geometry.blocks < 0 or max(map(abs, numbers)) > _MAX_NUMBER:
+        problem = "a size or offset is out of range"
+    else:
+        return
+    raise Corrupt(f"The peer at {peer} described its cache wrongly: {problem}.")
 
 
 def check_convertible(source: Geometry, destination: Geometry, peer: str) -> None:

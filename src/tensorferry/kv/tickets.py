@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tensorferry.errors import Unauthorized
+from tensorferry.errors import Corrupt, Unauthorized
 from tensorferry.kv.selection import check_request_id
 from tensorferry.transfer.auth import Token
 
 _PREFIX = "tf1."
 _MAX_LENGTH = 4096
+_MAX_RANKS = 1 << 16
 
 
 class Ticket(msgspec.Struct, array_like=True, frozen=True):
@@ -24,6 +25,12 @@ class Ticket(msgspec.Struct, array_like=True, frozen=True):
     request: str = ""
     offer: bytes = b""  # Random, so a ticket never matches a later offer with the same request id.
     early: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.tp_rank < self.tp_size <= _MAX_RANKS:
+            raise ValueError(
+                f"there is no rank {self.tp_rank} of {self.tp_size}, or tp_size is over 65,536"
+            )
 
     def issue(self, request: str, *, early: bool) -> "Ticket":
         offer = secrets.token_bytes(16)
@@ -49,9 +56,15 @@ def unseal(text: str, token: Token) -> Ticket:
     if len(text) <= _MAX_LENGTH and text.isascii() and text.startswith(_PREFIX):
         body = text.rpartition(".")[0]
         if secrets.compare_digest(text, _signed(body, token)):
-            data = base64.urlsafe_b64decode(body.removeprefix(_PREFIX) + "==")
-            return msgspec.msgpack.decode(data, type=Ticket)
+            return _parse(body.removeprefix(_PREFIX))
     raise Unauthorized("This is not a ticket, or it was altered or signed with another token.")
+
+
+def _parse(text: str) -> Ticket:
+    try:
+        return msgspec.msgpack.decode(base64.urlsafe_b64decode(text + "=="), type=Ticket)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Corrupt(f"This ticket is signed, but malformed: {error}.") from error
 
 
 def unseal_all(texts: Sequence[str] | str, token: Token) -> list[Ticket]:

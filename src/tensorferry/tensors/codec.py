@@ -12,7 +12,7 @@ import numpy as np
 from tensorferry import _native
 from tensorferry.errors import Corrupt
 from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dtypes import Array, carrier, numpy_dtype
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier, itemsize, numpy_dtype
 from tensorferry.tensors.frameworks import ALIGNMENT, Bits, framework_of, readable_bits
 
 MAX_DEPTH = 100
@@ -26,6 +26,16 @@ _INLINE_BYTES = 4096
 _PADDING = [bytes(n) for n in range(ALIGNMENT)]
 _SEQUENCES = {list: LIST, tuple: TUPLE}
 _MAPPINGS = {dict: DICT, OrderedDict: ORDERED_DICT}
+_CONTAINERS: dict[int, type] = {LIST: list, TUPLE: tuple, DICT: dict, ORDERED_DICT: OrderedDict}
+_FIELDS = {
+    BYTES: (int, int),
+    TEXT: (bytes,),
+    BIG_INT: (bytes,),
+    COMPLEX: (float, float),
+    SCALAR: (str, bytes),
+}
+_FRAMEWORKS = "numpy", "torch", "jax", "paddle"
+_MAX_AXES = 64
 _unpack = msgspec.msgpack.Decoder().decode
 
 
@@ -199,7 +209,7 @@ def _parse(view: memoryview) -> Any:
         if magic != _MAGIC:
             raise ValueError("it is not in format 1")
         end = _PREFIX.size + length
-        return _build(_unpack(view[_PREFIX.size : end]), view, end + -end % ALIGNMENT, 0)
+        return _Decoder(view, end + -end % ALIGNMENT).value(_unpack(view[_PREFIX.size : end]), 0)
     except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
         raise _malformed(error) from None
 
@@ -219,39 +229,60 @@ def _malformed(error: Exception) -> Corrupt:
     return Corrupt(f"A stored value is malformed: {error}.")
 
 
-def _frame(node: list[Any], data: int) -> Frame:
-    _, offset, dtype, shape, framework = node
-    if offset < 0 or offset % ALIGNMENT or type(framework) is not str:
-        raise ValueError("a tensor is misplaced")
-    return Frame(data + offset, dtype, shape, framework)
+class _Decoder:
+    """Trusts nothing: each node must have just the fields that the encoder gives its kind."""
 
+    def __init__(self, view: memoryview, data: int) -> None:
+        self._view, self._data = view, data
+        self._room = len(view) - data  # Or a few nodes could copy the same bytes without end.
 
-def _build(node: Any, view: memoryview, data: int, depth: int) -> Any:
-    if type(node) is not list:
-        if isinstance(node, int | float | str | bytes | None):
-            return node
-        raise ValueError(f"it has a {type(node).__name__} in its header")
-    if depth > MAX_DEPTH + 1:
-        raise ValueError("it nests too deeply")
-    tag = node[0]
-    if tag == TENSOR:
-        return _frame(node, data)
-    items = [_build(item, view, data, depth + 1) for item in node[1:]]
-    if tag in (LIST, TUPLE):
-        return items if tag == LIST else tuple(items)
-    if tag in (DICT, ORDERED_DICT):
-        return (dict if tag == DICT else OrderedDict)(zip(items[::2], items[1::2], strict=True))
-    if tag == BYTES:
-        offset, nbytes = items
-        if not 0 <= offset <= offset + nbytes <= len(view) - data:
-            raise ValueError("bytes lie outside it")
-        return view[data + offset : data + offset + nbytes].tobytes()
-    if tag == TEXT:
-        return str(items[0], errors="surrogatepass", encoding="utf-8")
-    if tag == BIG_INT:
-        return int.from_bytes(items[0], "little", signed=True)
-    if tag == COMPLEX:
-        return complex(*items)
-    if tag == SCALAR:
+    def value(self, node: Any, depth: int) -> Any:
+        if type(node) is not list:
+            if isinstance(node, int | float | str | bytes | None):
+                return node
+            raise ValueError(f"it has a {type(node).__name__} in its header")
+        tag, *fields = node
+        if tag == TENSOR:
+            return self._frame(*fields)
+        if depth >= MAX_DEPTH + 2 * (tag not in _CONTAINERS):
+            raise ValueError("it nests too deeply")
+        items = [self.value(field, depth + 1) for field in fields]
+        if tag in (LIST, TUPLE):
+            return items if tag == LIST else tuple(items)
+        if tag in (DICT, ORDERED_DICT):
+            return _CONTAINERS[tag](zip(items[::2], items[1::2], strict=True))
+        if tuple(map(type, items)) != _FIELDS.get(tag):
+            raise ValueError(f"it has a node with an unknown tag or wrong fields (tag {tag!r})")
+        if tag == BYTES:
+            return self._bytes(*items)
+        if tag == TEXT:
+            return items[0].decode(errors="surrogatepass")
+        if tag == BIG_INT:
+            return int.from_bytes(items[0], "little", signed=True)
+        if tag == COMPLEX:
+            return complex(*items)
+        if items[0] not in DTYPES or len(items[1]) != itemsize(items[0]):
+            raise ValueError("a scalar has an unknown dtype, or the wrong size")
         return np.frombuffer(items[1], numpy_dtype(items[0]))[0]
-    raise ValueError(f"it has the unknown tag {tag!r}")
+
+    def _frame(self, offset: Any, dtype: Any, shape: Any, framework: Any) -> Frame:
+        if dtype not in DTYPES or framework not in _FRAMEWORKS:
+            raise ValueError("a tensor has an unknown dtype or framework")
+        if type(shape) is not list or len(shape) > _MAX_AXES:
+            raise ValueError("a tensor has no shape, or too many axes")
+        extent = itemsize(dtype)
+        for number in (offset, *shape):
+            if type(number) is not int or number < 0:
+                raise ValueError("a tensor's offset or shape is not a count")
+        for length in shape:
+            extent *= length or 1
+        # numpy checks that a view fits its buffer, but with a sum that can overflow.
+        if offset % ALIGNMENT or (offset + extent) >> 62:
+            raise ValueError("a tensor is misplaced, or its size overflows")
+        return Frame(self._data + offset, dtype, shape, framework)
+
+    def _bytes(self, offset: int, nbytes: int) -> bytes:
+        start, self._room = self._data + offset, self._room - nbytes
+        if min(offset, nbytes, self._room) < 0 or start + nbytes > len(self._view):
+            raise ValueError("bytes lie outside it, or overlap")
+        return self._view[start : start + nbytes].tobytes()

@@ -1,0 +1,3 @@
+"""Harnesses for our own parsers. Each has `seeds()`, and `check(data)`, which raises on a fault."""
+
+HARNESSES = ["greeting", "endpoint", "node", "codec", "safetensors", "tickets"]
