@@ -73,22 +73,33 @@ void Shelf::discard(Reservation& reservation) {
 }
 
 void Shelf::publish(Reservation& reservation, uint64_t version, int64_t expires, bool cache) {
-  if (count + reservation.entries.size() >= index_.header().slots || !version)
+  if (!version) throw std::invalid_argument("versions start at 1");
+  for (Entry& entry : reservation.entries) {
+    entry.version = version++;
+    entry.expires = expires;
+    entry.cache = cache;
+  }
+  publish_labelled(reservation);
+}
+
+void Shelf::publish_labelled(Reservation& reservation) {
+  if (count + reservation.entries.size() >= index_.header().slots)
     throw std::invalid_argument("the index is full");
   int64_t now = nanoseconds(CLOCK_MONOTONIC);
   begin_change();
   for (Entry entry : std::exchange(reservation.entries, {})) {
-    entry.version = version++;
-    entry.expires = expires;
-    entry.cache = cache;
+    if (!entry.version) {
+      retire(entry);
+      continue;
+    }
     // A batch ages in its order, and is older than whatever happens to it next.
     index_.stamp_of(entry).store(now++, std::memory_order_relaxed);
     Entry old;
     *index_.probe(index_.key_of(entry), entry.hash, old) = entry;
     if (old.version) unlink(old);
     ++count;
-    cache_count += cache;
-    if (!cache) plain_bytes += entry.extent();
+    cache_count += entry.cache;
+    if (!entry.cache) plain_bytes += entry.extent();
   }
   end_change();
 }

@@ -33,6 +33,8 @@ class Shelf {
   void discard(Reservation& reservation);
   // Makes them all visible at once, with versions from `version` up. The table must have room.
   void publish(Reservation& reservation, uint64_t version, int64_t expires, bool cache);
+  // The same, for entries that have their own version, expiry and kind. Version 0 discards one.
+  void publish_labelled(Reservation& reservation);
   void remove(const Keys& keys);
   std::optional<Entry> find(std::string_view key) const;
 

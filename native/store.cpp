@@ -159,6 +159,17 @@ void bind_shelf(nb::module_& module) {
            })
       .def("discard", &Shelf::discard)
       .def("publish", &Shelf::publish)
+      .def("publish_each",
+           [](Shelf& shelf, Reservation& reservation, const std::vector<uint64_t>& versions,
+              const std::vector<int64_t>& expiries, bool cache) {
+             for (size_t i = 0; i < reservation.entries.size(); ++i) {
+               Entry& entry = reservation.entries[i];
+               entry.version = versions.at(i);
+               entry.expires = expiries.at(i);
+               entry.cache = cache;
+             }
+             shelf.publish_labelled(reservation);
+           })
       .def("remove", &Shelf::remove)
       .def("reclaim", &Shelf::reclaim)
       .def("compact", &Shelf::compact)

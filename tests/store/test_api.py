@@ -69,7 +69,7 @@ def test_a_long_listing_comes_in_pages(embedded):
         (lambda s: Store(capacity="big"), "such as '4GiB'"),
         (lambda s: Store(capacity=0), "from 4KiB"),
         (lambda s: Store(disk_capacity="1GiB"), "needs a dir"),
-        (lambda s: Store(transport="process"), "'shm' or 'tcp'"),
+        (lambda s: Store(transport="process"), "'shm', 'rdma' or 'tcp'"),
     ],
 )
 def test_bad_input_is_refused_and_changes_nothing(embedded, call, cause):

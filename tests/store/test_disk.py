@@ -100,8 +100,8 @@ def test_a_folder_that_cannot_be_trusted_is_refused_and_left_alone(tmp_path):
             Store(dir=tmp_path)
     catalogue = tmp_path / "catalogue.sqlite"
     with contextlib.closing(sqlite3.connect(catalogue)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(Unavailable, match="format 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(Unavailable, match="format 3"):
         Store(dir=tmp_path)
     for content, cause in ((b"junk" * 2000, "is damaged"), (b"", "missing or empty")):
         catalogue.write_bytes(content)

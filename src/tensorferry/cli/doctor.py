@@ -1,6 +1,7 @@
 """`tensorferry doctor`"""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import typer
@@ -9,9 +10,11 @@ from tensorferry import _native
 from tensorferry.capacity import available_memory
 from tensorferry.cli.gpus import GPU_TRANSPORTS, gpu_names
 from tensorferry.cli.output import JsonFlag, print_json, print_table, printable
+from tensorferry.cli.top import cluster_lines
 from tensorferry.cli.trial import Handoff, Workload
 from tensorferry.errors import TensorferryError, Unavailable
 from tensorferry.kv.layout import KVLayout
+from tensorferry.store.client import Store
 from tensorferry.transfer import address as addresses
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.dial import probe
@@ -25,12 +28,13 @@ _SAMPLE = Workload(KVLayout(2, 2, 64, 16, "float16"), 8, 16)
 
 def doctor(
     address: Annotated[
-        str | None, typer.Argument(help="Also check that this endpoint accepts our token.")
+        str | None, typer.Argument(help="Also check this endpoint, or this node and its cluster.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Try each transport between two processes, and say how to mend those that fail."""
     peer = _check_peer(addresses.check(address)) if address else None
+    cluster = _check_cluster(address) if address and peer and peer["works"] else None
     transports = {name: _try(name, None) for name in TRANSPORTS if name != "cuda-ipc"}
     try:
         gpus = gpu_names()
@@ -43,7 +47,8 @@ def doctor(
     threads, streaming = _native.copy_threads(), _native.has_streaming_stores()
     if as_json:
         host = {"copy_threads": threads, "streaming_stores": streaming, "available_memory": room}
-        print_json({"transports": transports, "gpus": gpus, "rdma": rdma, "peer": peer} | host)
+        others = {"peer": peer, "cluster": cluster}
+        print_json({"transports": transports, "gpus": gpus, "rdma": rdma} | others | host)
     else:
         print_table(
             ["transport", "works", "why not"],
@@ -59,7 +64,12 @@ def doctor(
             print(printable(line))
         if peer:
             print(printable(peer["reason"]))
-    if not any(t["works"] for t in transports.values()) or (peer and not peer["works"]):
+        if cluster:
+            print(*cluster_lines(cluster), sep="\n")
+            for node in cluster["nodes"]:
+                print(printable(node["reason"]))
+    failed = any(each and not each["works"] for each in (peer, cluster))
+    if failed or not any(t["works"] for t in transports.values()):
         raise typer.Exit(1)
 
 
@@ -107,6 +117,26 @@ def _rdma_lines(rdma: dict[str, Any]) -> Iterator[str]:
             f"The locked-memory limit is {rdma['lock_limit']:,} bytes. RDMA needs it to cover the "
             f"whole cache or store: {RAISE_LIMIT}."
         )
+
+
+def _check_cluster(address: str) -> dict[str, Any] | None:
+    """None unless a node of a cluster listens there. Each member is dialled from this host."""
+
+    def check(node: dict[str, Any]) -> dict[str, Any]:
+        down = {"works": False, "reason": f"{node['address']} has stopped answering the directory."}
+        return node | (_check_peer(node["address"]) if node["alive"] else down)
+
+    try:
+        with Store(address) as store:
+            cluster: dict[str, Any] | None = store.stats().get("cluster")
+    except TensorferryError:
+        return None
+    if cluster is None:
+        return None
+    with ThreadPoolExecutor(32) as threads:
+        nodes = list(threads.map(check, cluster["nodes"]))
+    works = not cluster["problem"] and all(node["works"] for node in nodes)
+    return cluster | {"nodes": nodes, "works": works}
 
 
 def _check_peer(address: str) -> dict[str, Any]:

@@ -17,10 +17,14 @@ def ls(
     prefix: Annotated[str, typer.Option(help="List only the keys that start with this.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
-    """List a store's keys, with the bytes that each value takes."""
+    """List a store's keys, with the bytes that each value takes, and in a cluster its node."""
     with Store(address) as store:
-        sizes = run_on(store, calls.sizes, prefix)
+        found = run_on(store, calls.listing, prefix)
     if as_json:
-        return print_json({"keys": [{"key": key, "nbytes": n} for key, n in sizes.items()]})
-    for key, nbytes in sizes.items():
-        print(f"{nbytes:>15,}  {printable(key)}")
+        keys = [
+            {"key": key, "nbytes": nbytes} | ({"node": node} if node else {})
+            for key, (nbytes, node) in found.items()
+        ]
+        return print_json({"keys": keys})
+    for key, (nbytes, node) in found.items():
+        print(f"{nbytes:>15,}  {printable(f'{node:<21}  {key}' if node else key)}")

@@ -30,6 +30,11 @@ _COUNTERS = {
     "written_bytes": "Bytes of the values written.",
     "evictions": "Cache values dropped to make room.",
 }
+_CLUSTER_COUNTERS = {
+    "round_trips": "Round trips to the directory for clients' calls.",
+    "fetches": "Values fetched from other nodes.",
+    "fetched_bytes": "Bytes of the values fetched from other nodes.",
+}
 _QUEUE_GAUGES = {
     "rows": ("rows", "Rows that some task has yet to acknowledge."),
     "bytes": ("bytes", "What those rows' fields take."),
@@ -54,6 +59,13 @@ class _Figures(Collector):
             yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[figure])
         for figure, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"tensorferry_{figure}", meaning, stats[figure])
+        if cluster := stats.get("cluster"):
+            meaning = "Live nodes, or 0 while this one cannot use the directory."
+            yield GaugeMetricFamily(
+                "tensorferry_cluster_live_nodes", meaning, cluster["live_nodes"]
+            )
+            for figure, meaning in _CLUSTER_COUNTERS.items():
+                yield CounterMetricFamily(f"tensorferry_cluster_{figure}", meaning, cluster[figure])
         queues: dict[tuple[str, ...], Any] = {
             (name,): queue for name, queue in stats["queues"].items()
         }

@@ -29,6 +29,12 @@ def serve(
     disk_capacity: Annotated[
         str | None, typer.Option(help="The most that the disk tier may hold.")
     ] = None,
+    directory: Annotated[
+        str | None,
+        typer.Option(
+            envvar="TENSORFERRY_DIRECTORY", help="valkey://HOST:PORT, to join the cluster there."
+        ),
+    ] = None,
     metrics: Annotated[
         str | None, typer.Option(help="host:port for Prometheus's /metrics, and /healthz.")
     ] = None,
@@ -39,9 +45,12 @@ def serve(
     assert memory is not None
     folder = os.path.expanduser(dir) if dir else None
     stop_request = StopRequest()
-    node = Node(Token(), addresses, advertise, memory, folder, limit, allocate_now=True)
+    node = Node(
+        Token(), addresses, advertise, memory, folder, limit, allocate_now=True, directory=directory
+    )
     try:
         try:
+            node.join()
             bound = serve_metrics(metrics, node.stats) if metrics else None
             print(node.address, flush=True)
             if bound:

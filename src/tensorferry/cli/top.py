@@ -24,7 +24,7 @@ def top(
     interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds a sample.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Watch a store's traffic, pins and queues. With --json, or into a pipe, take one sample."""
+    """Watch a store's traffic, pins, cluster and queues. --json, or a pipe, takes one sample."""
     with Store(address) as store, contextlib.suppress(KeyboardInterrupt):
         if as_json:
             return print_json(_sample(store, interval))
@@ -60,9 +60,27 @@ def _screen(address: str, stats: dict[str, Any]) -> str:
         f"{'pid':>8}{'pins':>10}{'pinned':>12}",
         *(f"{c['pid']:>8}{c['pins']:>10,}{decimal(c['pinned']):>12}" for c in clients),
     ]
+    if cluster := stats.get("cluster"):
+        lines += "", *cluster_lines(cluster)
     for name, queue in stats["queues"].items():
         lines += "", *_queue_lines(name, queue)
     return "\n".join(lines)
+
+
+def cluster_lines(cluster: dict[str, Any]) -> list[str]:
+    if cluster["problem"]:
+        return [f"cluster {printable(cluster['problem'])}"]
+    nodes = cluster["nodes"]
+    return [
+        f"cluster {printable(cluster['directory'])}: {sum(n['alive'] for n in nodes)} of "
+        f"{len(nodes)} nodes are up; this one has fetched {decimal(cluster['fetched_bytes'])}",
+        f"{'state':>8}{'keys':>12}{'used':>12}{'capacity':>12}  node",
+        *(
+            f"{'up' if n['alive'] else 'down':>8}{n['keys']:>12,}{decimal(n['used']):>12}"
+            f"{decimal(n['capacity']):>12}  {printable(n['address'])}"
+            for n in nodes
+        ),
+    ]
 
 
 def _queue_lines(name: str, queue: dict[str, Any]) -> list[str]:

@@ -149,7 +149,7 @@ class Batch(_Rows):
     def __reduce__(self) -> tuple[Any, ...]:
         origin = self._link.consumer if self._trainer is None else self._trainer
         state = self._taken, self._acked, self._trainer is not None
-        return _arrive, (origin, self._link.store.__reduce__()[0], self._link.handle, *state)
+        return _arrive, (origin, self._link.store.__reduce__()[0], self._link.way, *state)
 
     def __del__(self) -> None:
         if not (self._arrived and self._is_ours_to_settle()):
@@ -168,12 +168,12 @@ class Batch(_Rows):
 def _arrive(
     origin: int,
     connect: Callable[[], Store],
-    handle: Handle,
+    way: tuple[Handle, str | None],
     taken: Taken,
     acked: bool | None,
     prefetched: bool,
 ) -> Batch:
-    link = links.get(origin) or links.setdefault(origin, Link(connect(), handle))
+    link = links.get(origin) or links.setdefault(origin, Link(connect(), *way))
     try:
         taken = taken if acked is not None else link.run(calls.claim, taken, link.holder())
     except Aborted:

@@ -19,7 +19,7 @@ from tensorferry.store import calls as store
 from tensorferry.store.calls import next_id
 from tensorferry.store.protocol import MAX_BATCH
 from tensorferry.store.session import Session
-from tensorferry.store.steps import Copy, Steps
+from tensorferry.store.steps import Copy, Steps, Via
 from tensorferry.tensors.codec import Encoded
 from tensorferry.tensors.frameworks import converter
 
@@ -42,9 +42,10 @@ class Taken(NamedTuple):
     columns: dict[str, list[Any]]
 
 
-def open_queue(session: Session, name: str, settings: protocol.Settings) -> Steps[list[str]]:
-    uid_and_tasks: list[str] = (yield protocol.Open(next_id(), name, settings)).keys
-    return uid_and_tasks
+def open_queue(session: Session, name: str, settings: protocol.Settings) -> Steps[Handle | str]:
+    """The queue, or else the address of the node to ask for it."""
+    reply = yield protocol.Open(next_id(), name, settings)
+    return reply.stats.get("home") or Handle(name, reply.keys[0], tuple(reply.keys[1:]))
 
 
 def put(
@@ -189,7 +190,10 @@ def _read(
             wanted.setdefault(number, []).extend(indexes[start:end])
             start = end
     keys = [pack_key(queue.uid, number) for number in wanted]
-    found, _ = yield from store.fetch(session, keys, 0, True)
+    if nearby := session.nearby:  # Through the caller's own node, which keeps a copy for its host.
+        found, _ = yield Via(nearby, store.fetch(nearby, keys, 0, True))
+    else:
+        found, _ = yield from store.fetch(session, keys, 0, True)
     sources = [source for source in found if source is not None]
 
     def finish() -> dict[str, list[Any]]:

@@ -10,10 +10,10 @@ from tensorferry.queue import calls, protocol
 from tensorferry.queue.batch import AsyncBatch, Batch
 from tensorferry.queue.calls import Handle
 from tensorferry.queue.checks import check_name, check_names
-from tensorferry.queue.link import Link
+from tensorferry.queue.link import Link, find
 from tensorferry.queue.loader import Batches, Taker, batches_async
 from tensorferry.queue.sampler import Sampler
-from tensorferry.store.client import Store, run_on
+from tensorferry.store.client import Store
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Steps
 
@@ -79,8 +79,7 @@ class Queue:
             _positive("max_bytes", nbytes, 1 << 62),
             _positive("max_tries", max_tries, 1 << 62),
         )
-        uid, *known = run_on(store, calls.open_queue, self.name, settings)
-        self._link = Link(store, Handle(self.name, uid, tuple(known)))
+        self._link = Link(store, *find(store, self.name, settings))
 
     put = _blocking(calls.put)
     get = _blocking(calls.get)

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from tensorferry.errors import PeerLost, Unavailable
 from tensorferry.queue import protocol
-from tensorferry.queue.calls import Handle
+from tensorferry.queue.calls import Handle, open_queue
 from tensorferry.store.calls import next_id
 from tensorferry.store.client import Store
 from tensorferry.store.line import Line
@@ -18,6 +19,7 @@ from tensorferry.store.session import Session
 from tensorferry.store.steps import Steps, run, run_async
 
 _T = TypeVar("_T")
+_MAX_REFERRALS = 8
 
 
 class _Hold(NamedTuple):
@@ -49,14 +51,28 @@ def _let_go(by_pid: dict[int, _Local]) -> None:
         local.let_go()
 
 
+def find(store: Store, name: str, settings: protocol.Settings) -> tuple[Handle, str | None]:
+    """Open a queue. Returns it, and its node's address if that is not the store's own."""
+    connection, home = store._connection, None
+    for _ in range(_MAX_REFERRALS):
+        session = (connection.other(home) if home else connection).session()
+        found = run(session, open_queue(session, name, settings))
+        if isinstance(found, Handle):
+            return found, home
+        home = found
+    raise Unavailable(f"Queue {name!r} is not at {home}, where the cluster's directory has it.")
+
+
 links: weakref.WeakValueDictionary[int, "Link"] = weakref.WeakValueDictionary()  # By consumer.
 
 
 class Link:
     """Thread-safe. Batches refer to it, so it lasts for as long as one may still be settled."""
 
-    def __init__(self, store: Store, handle: Handle) -> None:
+    def __init__(self, store: Store, handle: Handle, home: str | None) -> None:
         self.store, self.handle = store, handle
+        self._home = home
+        self._may_have_moved = False  # A node that restarts may have another address.
         self._by_pid: dict[int, _Local] = {}
         self._closed = False
         weakref.finalize(self, _let_go, self._by_pid)
@@ -65,15 +81,28 @@ class Link:
     def consumer(self) -> int:
         return self._local().consumer
 
+    @property
+    def way(self) -> tuple[Handle, str | None]:
+        """With a store, all that another process needs to make its own."""
+        return self.handle, self._home
+
     def run(self, call: Callable[..., Steps[_T]], *args: Any, **options: Any) -> _T:
         self._check_open()
-        session = self.store._connection.session()
-        return run(session, call(session, *args, **options))
+        try:
+            session = self._session()
+            return run(session, call(session, *args, **options))
+        except PeerLost:
+            self._may_have_moved = self._home is not None
+            raise
 
     async def run_async(self, call: Callable[..., Steps[_T]], *args: Any, **options: Any) -> _T:
         self._check_open()
-        session = await self.store.aio._session()
-        return await run_async(session, call(session, *args, **options))
+        try:
+            session = await self._session_async()
+            return await run_async(session, call(session, *args, **options))
+        except PeerLost:
+            self._may_have_moved = self._home is not None
+            raise
 
     def holder(self) -> int:
         local = self._local()
@@ -106,7 +135,28 @@ class Link:
             local.let_go()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.store, self.handle)
+        return Link, (self.store, *self.way)
+
+    def _session(self) -> Session:
+        if self._may_have_moved:
+            _, self._home = find(self.store, self.handle.name, protocol.Settings(None))
+            self._may_have_moved = False
+        nearby, home = self.store._connection.session(), self._home
+        if home is None:
+            return nearby
+        session = self.store._connection.other(home).session()
+        session.nearby = nearby
+        return session
+
+    async def _session_async(self) -> Session:
+        if self._may_have_moved:
+            return await asyncio.to_thread(self._session)
+        nearby, home = await self.store._connection.session_async(), self._home
+        if home is None:
+            return nearby
+        session = await self.store._connection.other(home).session_async()
+        session.nearby = nearby
+        return session
 
     def _local(self) -> _Local:
         if (local := self._by_pid.get(os.getpid())) is None:
@@ -119,8 +169,12 @@ class Link:
             raise ValueError("This queue is closed.")
 
     def _join(self) -> _Hold:
-        session = self.store._connection.session()
-        line = session.borrow()
+        try:
+            session = self._session()
+            line = session.borrow()
+        except PeerLost:
+            self._may_have_moved = self._home is not None
+            raise
         try:
             return _Hold(session, line, line.ask(protocol.Join(next_id())).numbers[0])
         except BaseException:

@@ -90,7 +90,10 @@ class Places(Record, frozen=True):
 
 
 class Open(Request, frozen=True):
-    """Answered by the queue's uid, which no other has had, and its tasks."""
+    """Answered by the queue's uid, which no other has had, and its tasks.
+
+    If it lives on another node of the cluster, the answer is that address, as `stats["home"]`.
+    """
 
     name: _Name
     settings: Settings

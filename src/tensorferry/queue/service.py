@@ -39,6 +39,7 @@ class QueueService:
         self._stirred: dict[Hosted, None] = {}
         self._short_of_room: set[Hosted] = set()
         self._capacity = contents.arena.capacity
+        self._discard = contents.remove
         service.handlers |= {
             protocol.Open: self._open,
             protocol.Join: self._join,
@@ -258,7 +259,7 @@ class QueueService:
     def _changed(self, queue: Hosted) -> None:
         garbage, queue.ledger.garbage = queue.ledger.garbage, []
         if garbage:
-            self._contents.remove([pack_key(queue.uid, number) for number in garbage])
+            self._discard([pack_key(queue.uid, number) for number in garbage])
         self._stir(queue)
 
     def _stir(self, *queues: Hosted) -> None:

@@ -124,12 +124,16 @@ class Arena:
         self, reservation: _native.Reservation, version: int, expires: int, cache: bool
     ) -> None:
         """Make it visible, or else discard it."""
+        self.prepare(reservation)
+        self.shelf.publish(reservation, version, expires, cache)
+
+    def prepare(self, reservation: _native.Reservation) -> None:
+        """Make room in the index to publish it, or else discard it."""
         try:
             self._make_index_room(self.shelf.count + len(reservation.offsets))
         except StoreFull:
             self.shelf.discard(reservation)
             raise
-        self.shelf.publish(reservation, version, expires, cache)
 
     def reclaim(self) -> None:
         """Free what nothing has pinned, unless a fork makes that unknown for now."""

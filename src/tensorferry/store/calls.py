@@ -211,28 +211,30 @@ def contains(session: Session, key: str) -> Steps[bool]:
 
 
 def present(session: Session, keys: list[str]) -> Steps[list[bool]]:
-    if session.attachment:
+    if session.attachment and session.alone:
         found = list(map(session.attachment.lookup.contains, keys))
-        if all(found) or not (None in found or session.has_disk):
+        if all(found) or not (None in found or session.has_more):
             return list(map(bool, found))
     return list(map(bool, (yield protocol.Has(next_id(), keys, False)).numbers))
 
 
-def sizes(session: Session, prefix: str = "") -> Steps[dict[str, int]]:
+def listing(session: Session, prefix: str = "") -> Steps[dict[str, tuple[int, str | None]]]:
+    """Each key's size, and in a cluster the address of its node."""
     [prefix] = check_keys([prefix])
-    found: dict[str, int] = {}
+    found: dict[str, tuple[int, str | None]] = {}
     more, after = True, None
     while more:
         reply = yield protocol.List(next_id(), prefix, after)
         *numbers, more = reply.numbers
-        found.update(zip(reply.keys, numbers, strict=True))
+        nodes = reply.stats.get("nodes") or [None] * len(numbers)
+        found.update(zip(reply.keys, zip(numbers, nodes, strict=True), strict=True))
         after = reply.keys[-1] if more else None
     return found
 
 
 def keys(session: Session, prefix: str = "") -> Steps[list[str]]:
     """The keys that start with `prefix`, sorted."""
-    return list((yield from sizes(session, prefix)))
+    return list((yield from listing(session, prefix)))
 
 
 def flush(session: Session) -> Steps[None]:
@@ -266,7 +268,9 @@ def fetch(
     """Each key's bytes or None. For a single key, its version too."""
     attachment = session.attachment
     pins = attachment.lookup.find(attachment, keys) if attachment else None
-    if pins is not None and (None not in pins or (timeout == 0 and not session.has_disk)):
+    if pins and not session.alone and not all(pin and pin.version & 1 for pin in pins):
+        pins = None
+    if pins is not None and (None not in pins or (timeout == 0 and not session.has_more)):
         if need_all and None in pins:
             missing = keys[pins.index(None)]
             del pins  # The traceback must not keep the others pinned.
@@ -287,16 +291,18 @@ def fetch(
         sources: dict[int, Source] = dict(zip(housed, found, strict=True))
         for i, (offset, nbytes, _) in enumerate(lent):
             if offset < 0:
-                sources[i] = yield from _excerpts(number, keys[i], nbytes)
+                sources[i] = yield from excerpts(number, keys[i], nbytes)
         return list(map(sources.get, range(len(keys)))), numbers[2:3]
 
     return (yield from releasing(number, steps(), on_success=True))
 
 
-def _excerpts(get: int, key: str, nbytes: int) -> Steps[Array]:
-    memory, start = aligned_empty((nbytes,), carrier("uint8")), 0
-    while start < nbytes:
-        data = (yield protocol.Excerpt(next_id(), get, key, start)).data
-        memory.data[start : start + len(data)] = data
-        start += len(data)
+def excerpts(get: int, key: str, stop: int, start: int = 0) -> Steps[Array]:
+    memory, done = aligned_empty((stop - start,), carrier("uint8")), 0
+    while done < len(memory):
+        data = (yield protocol.Excerpt(next_id(), get, key, start + done)).data[
+            : len(memory) - done
+        ]
+        memory.data[done : done + len(data)] = data
+        done += len(data)
     return memory

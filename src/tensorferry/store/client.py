@@ -61,6 +61,7 @@ class _Connection:
         self.current: Session | None = None
         self.node = node
         self._closed = False
+        self._others: dict[str, _Connection] = {}
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a held one.
 
     def session(self) -> Session:
@@ -77,9 +78,25 @@ class _Connection:
                 raise ValueError("This store is closed.")
             return session
 
+    async def session_async(self) -> Session:
+        session = self.current
+        return session if session and session.usable() else await asyncio.to_thread(self.session)
+
+    def other(self, address: str) -> "_Connection":
+        """A connection to another node of the cluster, which ends with this one."""
+        if (other := self._others.get(address)) is None:
+            transport = None if self.target.transport == "shm" else self.target.transport
+            target = Target(address, self.target.token, transport)
+            other = self._others.setdefault(address, _Connection(target, None))
+        if self._closed:
+            other.close()
+        return other
+
     def close(self) -> None:
         self._closed = True
         self._end_session()
+        for other in list(self._others.values()):
+            other.close()
         node, self.node = self.node, None
         if node:
             node.stop()
@@ -151,7 +168,7 @@ class Store:
         session = self._connection.current
         if out is None and timeout == 0 and session and (attachment := session.attachment):
             pin = attachment.lookup.get(attachment, key) if session.pid == os.getpid() else None
-            if pin is not None:
+            if pin is not None and (session.alone or pin.version & 1):
                 return unpack(pin, framework, copy)
         return self._get(
             key, out=out, timeout=timeout, framework=framework, copy=copy, stream=stream
@@ -242,11 +259,7 @@ class AsyncStore:
             await run_async(session, creation.end(session, commit))
 
     async def _session(self) -> Session:
-        connection = self._store._connection
-        session = connection.current
-        return (
-            session if session and session.usable() else await asyncio.to_thread(connection.session)
-        )
+        return await self._store._connection.session_async()
 
 
 def run_on(store: Store, call: _Call[_P, _T], *args: _P.args, **options: _P.kwargs) -> _T:

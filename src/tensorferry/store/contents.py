@@ -1,5 +1,6 @@
 """What the store holds, in memory and on disk, and what gives way when it is full or old."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -21,14 +22,20 @@ class NeedsSpill(Exception):
         self.short = short
 
 
+def expiry(ttl: float | None) -> int:
+    return 0 if ttl is None else min(time.time_ns() + int(ttl * 1e9), _NEVER - 1)
+
+
 class Contents:
     """Used under the reactor's lock."""
 
     def __init__(self, reactor: Reactor, arena: Arena, disk: Disk | None) -> None:
         self.arena = arena
-        self.tier = Tier(reactor, arena, disk) if disk else None
+        self.on_drop: Callable[[list[str]], None] = lambda _: None  # Removed, or evicted.
+        self.tier = Tier(reactor, arena, disk, lambda keys: self.on_drop(keys)) if disk else None
         self.evictions = 0
         self.on_remove: Callable[[], None] = lambda: None
+        self.on_pressure: Callable[[], None] = lambda: None  # A reservation has found no room.
         self._reactor = reactor
         self._next_expiry = _NEVER
         self._sweep_timer = -1
@@ -61,6 +68,7 @@ class Contents:
         refusal = f"The store has no room for {needed:,} bytes"
         if needed > arena.capacity + 63 * len(keys):
             raise StoreFull(f"{refusal}: its capacity is {arena.capacity:,}.")
+        self.on_pressure()
         self._sweep_if_due()
         while not (reservation := arena.reserve(keys, sizes)):
             short = needed - arena.shelf.free
@@ -80,17 +88,34 @@ class Contents:
     def publish(
         self, reservation: _native.Reservation, keys: list[str], ttl: float | None, cache: bool
     ) -> None:
-        expires = 0 if ttl is None else min(time.time_ns() + int(ttl * 1e9), _NEVER - 1)
+        expires = expiry(ttl)
         self.arena.publish(reservation, self.arena.new_versions(len(keys)), expires, cache)
         if self.tier:
             self.tier.was_set(keys)
         if 0 < expires < self._next_expiry:
             self._sweep_at(expires)
 
+    def publish_each(
+        self,
+        reservation: _native.Reservation,
+        keys: list[str],
+        versions: list[int],
+        expiries: list[int],
+        cache: bool,
+    ) -> None:
+        """With the versions that a cluster's directory gave. One of 0 discards its value."""
+        self.arena.prepare(reservation)
+        self.arena.shelf.publish_each(reservation, versions, expiries, cache)
+        if self.tier:
+            self.tier.was_set(itertools.compress(keys, versions))
+        if (soonest := min(filter(None, expiries), default=_NEVER)) < self._next_expiry:
+            self._sweep_at(soonest)
+
     def remove(self, keys: list[str]) -> None:
         self.arena.shelf.remove(keys)
         if self.tier:
             self.tier.was_removed(keys)
+        self.on_drop(keys)
         self.on_remove()
 
     def stats(self) -> dict[str, int]:

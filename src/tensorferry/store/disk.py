@@ -17,27 +17,39 @@ import xxhash
 
 from tensorferry.errors import Corrupt, StoreFull, Unavailable
 
-FORMAT = 1
+FORMAT = 2  # A folder is in format 1 until it first joins a cluster.
 _INLINE_BYTES = 32 << 10  # Smaller values lie in the catalogue.
 _SPARE_BYTES = 1 << 20  # Left free, so that the catalogue can always record a deletion.
 _TIGHT_BYTES = 64 << 20
 _LOCK_SECONDS = 2  # The last node may be just finishing.
 _FILE_NAME = re.compile("[0-9a-f]{32}")
-_SCHEMA = f"""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE entries (
     key BLOB PRIMARY KEY, nbytes INTEGER NOT NULL, expires INTEGER NOT NULL,
     cache INTEGER NOT NULL, checksum BLOB NOT NULL, file TEXT, data BLOB
 );
 CREATE INDEX evictable ON entries (cache) WHERE cache;
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 COMMIT;
+"""
+_CLUSTER_SCHEMA = """
+BEGIN;
+ALTER TABLE entries ADD COLUMN version INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE node (id TEXT NOT NULL);
+PRAGMA user_version = 2;
+COMMIT;
+"""
+_INSERT = """
+INSERT INTO entries (key, nbytes, expires, cache, checksum, file, data{})
+VALUES (?, ?, ?, ?, ?, ?, ?{})
 """
 
 
 class Value(NamedTuple):
     key: str
     data: memoryview
+    version: int
     expires: int
     cache: bool
 
@@ -57,7 +69,7 @@ def _cost(key: bytes, nbytes: int) -> int:
 class Disk:
     """Every change is durable when its call returns. A file is whole before a row names it."""
 
-    def __init__(self, folder: str, limit: int | None) -> None:
+    def __init__(self, folder: str, limit: int | None, *, clustered: bool = False) -> None:
         self.folder = Path(folder)
         self.limit = limit
         self._values = self.folder / "values"
@@ -69,19 +81,18 @@ class Disk:
             os.close(os.open(catalogue, os.O_CREAT, 0o600))
             self._db = sqlite3.connect(catalogue, check_same_thread=False)
             opened.callback(self._db.close)
-            self._prepare()
+            self.node = self._identify(self._prepare(), clustered)  # Its id in a cluster.
             self._opened = opened.pop_all()
 
     def close(self) -> None:
         self._opened.close()
 
-    def entries(self) -> list[tuple[str, int, int, bool]]:
-        """Key, size, expiry, and whether it is a cache value."""
+    def entries(self) -> list[tuple[str, int, int, int, bool]]:
+        """Key, size, version (0 outside a cluster), expiry, and whether it is a cache value."""
+        columns = f"key, nbytes, {'version' if self.node else 0}, expires, cache"
         with self.errors():
-            rows = self._db.execute(
-                "SELECT key, nbytes, expires, cache FROM entries ORDER BY rowid"
-            )
-            return [(key.decode(errors="replace"), n, e, bool(c)) for key, n, e, c in rows]
+            rows = self._db.execute(f"SELECT {columns} FROM entries ORDER BY rowid")
+            return [(key.decode(errors="replace"), n, v, e, bool(c)) for key, n, v, e, c in rows]
 
     def read(self, key: str, into: memoryview) -> None:
         with self.errors():
@@ -116,7 +127,7 @@ class Disk:
         keys, files, refusal = [], [], None
         allowed, free = self.room()
         try:
-            for key, data, expires, cache in sorted(values, key=lambda value: value.cache):
+            for key, data, version, expires, cache in sorted(values, key=lambda value: value.cache):
                 name, nbytes = key.encode(), len(data)
                 growth = nbytes - self._row(name)[0]
                 cost = _cost(name, nbytes)
@@ -130,7 +141,8 @@ class Disk:
                     self._write_file(file, data)
                 keys.append(key)
                 inline = None if file else data
-                rows.append((name, nbytes, expires, cache, _checksum(name, data), file, inline))
+                row = name, nbytes, expires, cache, _checksum(name, data), file, inline
+                rows.append((*row, version) if self.node else row)
             if files:
                 self.sync_folder(self._values)
         except BaseException:
@@ -147,7 +159,8 @@ class Disk:
             time.sleep(0.02)
         raise Unavailable(f"Another node is using {self.folder}. Connect to it, or stop it.")
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> int:
+        """Returns the format that the folder had."""
         files = set(filter(_FILE_NAME.fullmatch, os.listdir(self._values)))
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         [version] = self._db.execute("PRAGMA user_version").fetchone()
@@ -171,6 +184,25 @@ class Disk:
             files.discard(file)
             self.used += nbytes
         self._unlink(list(files))  # Left by a kill between a file and its row.
+        return int(version)
+
+    def _identify(self, format: int, clustered: bool) -> str | None:
+        """A folder that has been used outside its cluster comes back to it as a new node."""
+        if format < 2 and not clustered:
+            return None
+        if format < 2:
+            self._db.executescript(_CLUSTER_SCHEMA)
+        with self._db as db:
+            if not clustered:
+                db.execute("DELETE FROM node")
+                return None
+            if known := db.execute("SELECT id FROM node").fetchone():
+                return str(known[0])
+            # Older than any that a directory gives, odd for cache values, and apart by content.
+            db.create_function("early", 1, lambda digest: 2 + 2 * int.from_bytes(digest[:6], "big"))
+            db.execute("UPDATE entries SET version = early(checksum) + cache WHERE NOT version")
+            db.execute("INSERT INTO node VALUES (?)", [node := secrets.token_hex(8)])
+            return node
 
     def room(self) -> tuple[int, int]:
         """Bytes left under the limit, and on the file system."""
@@ -195,7 +227,9 @@ class Disk:
         old = [self._row(key) for key in keys]
         with self.errors(), self._db:
             self._db.executemany("DELETE FROM entries WHERE key = ?", zip(keys))
-            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            self._db.executemany(
+                _INSERT.format(*(", version", ", ?") if self.node else ("", "")), rows
+            )
         self.used += sum(row[1] for row in rows) - sum(n for n, _ in old)  # type: ignore[misc]
         self._unlink([file for _, file in old if file])
         with contextlib.suppress(OSError, sqlite3.Error):  # The change is durable either way.

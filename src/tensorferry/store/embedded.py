@@ -18,6 +18,8 @@ class Start(Message, frozen=True):
     capacity: int | None
     folder: bytes | None
     disk_capacity: int | None
+    listen: str = "127.0.0.1:0"
+    directory: str | None = None
 
 
 class Started(Message, frozen=True):

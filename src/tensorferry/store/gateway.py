@@ -35,12 +35,13 @@ class Gateway:
         capacity: int,
         disk: Disk | None,
         more_stats: Callable[[], dict[str, Any]],
+        make_service: Callable[..., Service] = Service,
     ) -> None:
         self._reactor = reactor
         self._pins = PinTables(reactor)
         self._arena = Arena(capacity, self._pins.offsets)
         self.contents = Contents(reactor, self._arena, disk)
-        self.service = Service(reactor, self.contents, lambda: self.stats() | more_stats())
+        self.service = make_service(reactor, self.contents, lambda: self.stats() | more_stats())
         self._sessions: dict[int, Owner] = {}
         self._rdma = Rdma()
         self._numbers = itertools.count()
@@ -50,7 +51,8 @@ class Gateway:
         attach = wire.receive(protocol.Attach)
         number = next(self._numbers) if attach.session is None else attach.session
         has_disk = self.contents.tier is not None
-        wire.send(protocol.Attached(incarnation, number, self._arena.capacity, has_disk))
+        capacity, clustered = self._arena.capacity, self.service.clustered
+        wire.send(protocol.Attached(incarnation, number, capacity, has_disk, clustered))
         if not (attach.local and wire.is_local):
             return self._welcome_remote(wire)
         if attach.session is None:

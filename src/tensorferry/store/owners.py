@@ -1,12 +1,12 @@
 """What the node keeps for each client: its reservations, its loans, and its calls under way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorferry import _native
 from tensorferry.errors import StoreFull
-from tensorferry.store.protocol import Request
+from tensorferry.store.protocol import Reply, Request
 from tensorferry.store.tier import Unhoused
 from tensorferry.transfer.channel import Channel
 
@@ -38,6 +38,7 @@ class Call:
     unsettled_since: float | None = None
     spill_failure: StoreFull | None = None
     unhoused: Unhoused | None = None
+    flow: Generator[None, None, Reply] | None = None  # In a cluster: the rest of its handler.
 
     def __init__(self, owner: Owner, channel: Channel, request: Request) -> None:
         self.owner, self.channel, self.request = owner, channel, request

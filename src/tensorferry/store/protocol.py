@@ -79,6 +79,7 @@ class Attached(Message, frozen=True):
     session: int
     capacity: int
     has_disk: bool
+    clustered: bool = False
 
 
 class Ready(Message, frozen=True):
@@ -127,6 +128,13 @@ class Get(Request, frozen=True):
     need_all: bool
 
 
+class Borrow(Request, frozen=True):
+    """From another node of the cluster. As Get, but of this node's values, at these versions."""
+
+    keys: _Keys
+    versions: list[int]
+
+
 class Excerpt(Request, frozen=True):
     """Answered by some bytes, from `start`, of a value that the Get with id `get` holds."""
 
@@ -154,7 +162,10 @@ class Has(Request, frozen=True):
 
 
 class List(Request, frozen=True):
-    """Answered by a page of sorted keys, their sizes, and then 1 if more follow, or 0."""
+    """Answered by a page of sorted keys, their sizes, and then 1 if more follow, or 0.
+
+    In a cluster, `stats["nodes"]` has the address of each key's node.
+    """
 
     prefix: _Key
     after: str | None

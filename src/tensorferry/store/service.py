@@ -1,6 +1,7 @@
 """What the node does with each request. Everything here runs under the reactor's lock."""
 
 import functools
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,13 +14,13 @@ from tensorferry.store.arena import Record, Unsettled
 from tensorferry.store.contents import Contents, NeedsSpill
 from tensorferry.store.owners import Call, Owner, Reserved
 from tensorferry.store.protocol import Reply
-from tensorferry.store.tier import Tier
+from tensorferry.store.tier import Stored, Tier
 from tensorferry.transfer.channel import Channel
 from tensorferry.transfer.reactor import Reactor, log
 from tensorferry.transfer.wire import Refusal
 
 MAX_OUTSTANDING = 1 << 16  # Waits, reservations and loans of one client.
-_PAGE_BYTES = 16 << 20  # Of a listing or an excerpt.
+PAGE_BYTES = 16 << 20  # Of a listing or an excerpt.
 _SETTLE_SECONDS = 5
 
 
@@ -28,6 +29,8 @@ class Service:
 
     A handler returns its reply, or None and later calls `answer` or `resume`.
     """
+
+    clustered = False
 
     def __init__(
         self, reactor: Reactor, contents: Contents, stats: Callable[[], dict[str, Any]]
@@ -196,7 +199,7 @@ class Service:
                 self.resume(waiter, None)
 
     def _get(self, call: Call, request: protocol.Get) -> Reply | None:
-        keys, unhoused = request.keys, call.unhoused or {}
+        keys = request.keys
         found = self._contents.look_up(keys, touch=True)
         # Batches mostly fill in order, so waiting for the last saves waking for each.
         absent = next((keys[i] for i in reversed(range(len(keys))) if not found[i]), None)
@@ -205,6 +208,13 @@ class Service:
             return None
         if absent is not None and request.need_all:
             raise Missing(f"The store has no key {absent!r}.")
+        return self.lend(call, keys, found)
+
+    def lend(
+        self, call: Call, keys: list[str], found: list[Record | Stored | None]
+    ) -> Reply | None:
+        """A Get's answer, or None if the call will be resumed once the disk has been read."""
+        request, unhoused = call.request, call.unhoused or {}
         numbers: list[int] = []
         for key, each in zip(keys, found, strict=True):
             if each is None:
@@ -215,7 +225,8 @@ class Service:
                 numbers += -1, each.nbytes, each.version
             else:
                 call.unhoused = unhoused
-                self._on_disk(call, lambda tier: tier.reload(keys, unhoused))
+                wanted = list(itertools.compress(keys, found))
+                self._on_disk(call, functools.partial(Tier.reload, keys=wanted, unhoused=unhoused))
                 return None
         offsets = [each.offset for each in found if isinstance(each, Record)]
         call.owner.loans[request.id] = offsets, unhoused
@@ -228,7 +239,7 @@ class Service:
         _, unhoused = call.owner.loans.get(request.get, ([], {}))
         if request.key not in unhoused:
             raise Aborted(f"The node no longer holds {request.key!r} for this read.")
-        data = memoryview(unhoused[request.key][1])[request.start : request.start + _PAGE_BYTES]
+        data = unhoused[request.key][1][request.start : request.start + PAGE_BYTES]
         return Reply(request.id, data=bytes(data))
 
     def _wait(self, call: Call, key: str, timeout: float | None) -> None:
@@ -257,7 +268,7 @@ class Service:
     def _list(self, call: Call, request: protocol.List) -> Reply:
         keys: list[str] = []
         sizes: list[int] = []
-        room = _PAGE_BYTES
+        room = PAGE_BYTES
         for key in self._contents.keys(request.prefix, request.after):
             if room < 0:
                 return Reply(request.id, [*sizes, 1], keys)

@@ -23,15 +23,19 @@ class Target(NamedTuple):
     address: str
     token: Token
     transport: str | None
+    may_share: bool = True  # Whether to map the node's memory, if it is on this host.
 
 
 class Session:
     """Thread-safe. Each blocking call has a line to itself, so one that waits holds up no other."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, streams: type[Streams] = Streams) -> None:
         self.target = target
+        self._make_streams = streams
         self.attachment: Attachment | None = None
-        self.has_disk = False
+        self.has_more = False  # Whether the node may have keys that its index lacks.
+        self.alone = True  # In a cluster, the index is to be trusted only for odd versions.
+        self.nearby: Session | None = None  # The caller's own node, if this is another.
         self.choice = Choice("shm", {}, final=True)  # How the latest line reads payloads.
         self._rdma = Rdma()
         self.pid = os.getpid()
@@ -104,9 +108,10 @@ class Session:
         line.close()
 
     def _dial(self) -> Line:
-        address, token, transport = self.target
+        address, token, transport, may_share = self.target
         joined = self._attached if self.attachment else None
-        want_local = bool(joined) or (self._attached is None and transport in (None, "shm"))
+        is_first = may_share and self._attached is None
+        want_local = bool(joined) or (is_first and transport in (None, "shm"))
         with (
             dial(address, token, want_local, joined.incarnation if joined else None) as wire,
             contextlib.ExitStack() as on_failure,
@@ -117,7 +122,7 @@ class Session:
             wire.send(protocol.Attach(local, joined.session if joined else None, self.pid))
             attached = wire.receive(protocol.Attached)
             attachment = Attachment(wire, attached.capacity) if local and not joined else None
-            streams = None if local else Streams(wire, transport, self._rdma)
+            streams = None if local else self._make_streams(wire, transport, self._rdma)
             if streams:
                 on_failure.callback(streams.close)
             hold = wire.receive(protocol.Ready).hold
@@ -129,7 +134,8 @@ class Session:
                 if self._closed:
                     raise PeerLost("The store was closed.")
                 self._lines.add(line)
-                self._attached, self.has_disk = attached, attached.has_disk
+                self._attached, self.alone = attached, not attached.clustered
+                self.has_more = attached.has_disk or attached.clustered
                 self.attachment = self.attachment or attachment
             on_failure.pop_all()
         return line

@@ -26,14 +26,21 @@ class Stream(NamedTuple):
     work: Callable[[Streams], Any]
 
 
+class Via(NamedTuple):
+    """Steps on another node."""
+
+    session: Session
+    steps: "Steps[Any]"
+
+
 # A Request is answered with its Reply, or its refusal is raised; a Release has no answer.
-Steps = Generator[Request | Copy | Stream, Any, _T]
+Steps = Generator[Request | Copy | Stream | Via, Any, _T]
 
 
 def _patience(session: Session, request: Request) -> float | None:
-    """The node times a wait. This is for one that is stopped; reading a disk may take any time."""
+    """The node times a wait. This is for one that is stopped; a disk or a peer takes any time."""
     timeout: float | None = getattr(request, "timeout", None)
-    return timeout + _GRACE_SECONDS if timeout and not session.has_disk else None
+    return timeout + _GRACE_SECONDS if timeout and not session.has_more else None
 
 
 def _accepted(reply: Reply) -> Reply:
@@ -54,6 +61,9 @@ def run(session: Session, steps: Steps[_T]) -> _T:
                 resume, outcome = steps.send, None
                 if type(step) is Copy:
                     outcome = step.work()
+                    continue
+                if type(step) is Via:
+                    outcome = run(*step)
                     continue
                 if isinstance(step, Release) and unreachable:
                     continue
@@ -91,6 +101,9 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
                 if type(step) is Copy:
                     small = step.nbytes < _OFF_LOOP_BYTES
                     outcome = step.work() if small else await _on_thread(step.work)
+                    continue
+                if type(step) is Via:
+                    outcome = await run_async(*step)
                     continue
                 if isinstance(step, Release) and unreachable:
                     continue

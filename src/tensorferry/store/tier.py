@@ -25,7 +25,7 @@ class Stored(NamedTuple):
     cache: bool
 
 
-Unhoused = dict[str, tuple[int, bytearray]]  # Values outside the arena, with their versions.
+Unhoused = dict[str, tuple[int, memoryview]]  # Values outside the arena, with their versions.
 _Then = Callable[[Exception | None], None]
 
 
@@ -35,8 +35,11 @@ class Tier:
     A flushed value's row stays until its successor is on disk, so a crash finds one or the other.
     """
 
-    def __init__(self, reactor: Reactor, arena: Arena, disk: Disk) -> None:
+    def __init__(
+        self, reactor: Reactor, arena: Arena, disk: Disk, on_evict: Callable[[list[str]], None]
+    ) -> None:
         self.disk = disk
+        self._on_evict = on_evict
         # For a layer above, whose own records may name values only once those are on disk.
         self.around_flush: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self._reactor = reactor
@@ -44,8 +47,8 @@ class Tier:
         self._arena = arena
         # Keys whose current value is on disk. It may be in memory too.
         self.stored = {
-            key: Stored(nbytes, arena.new_versions(1), expires, cache)
-            for key, nbytes, expires, cache in disk.entries()
+            key: Stored(nbytes, version or arena.new_versions(1), expires, cache)
+            for key, nbytes, version, expires, cache in disk.entries()
         }
         # Of the stored cache values. Those from before this start count as used in their order.
         self._last_uses = {k: n for n, (k, each) in enumerate(self.stored.items()) if each.cache}
@@ -133,6 +136,7 @@ class Tier:
                     raise refusal
             arena.shelf.remove(saved + evicted)
             self.was_removed(evicted)
+            self._on_evict(evicted)
             self.evictions += len(evicted)
 
     def reload(self, keys: list[str], unhoused: Unhoused) -> None:
@@ -153,7 +157,7 @@ class Tier:
             elif self.stored.get(key) is stored:
                 has_room = False
                 require_memory(stored.nbytes, f"to read {key!r} from disk")
-                self.disk.read(key, memoryview(data := bytearray(stored.nbytes)))
+                self.disk.read(key, data := memoryview(bytearray(stored.nbytes)))
                 unhoused[key] = stored.version, data
 
     def _last_use_in_memory(self, key: str) -> int:
@@ -226,6 +230,7 @@ class Tier:
                 if self._arena.find(key):
                     self._unsaved.add(key)
             self._deleted.update(evicted)  # In case this fails.
+            self._on_evict(evicted)
         self.disk.delete(evicted)
 
     @contextlib.contextmanager
@@ -239,7 +244,7 @@ class Tier:
             arena.lend(record.offset for record in records.values())
         try:
             yield (
-                [Value(k, arena.view(*r[:2]), r.expires, r.cache) for k, r in records.items()],
+                [Value(k, arena.view(*r[:2]), *r[2:5]) for k, r in records.items()],
                 {key: Stored(*record[1:5]) for key, record in records.items()},
             )
         finally:

@@ -1,0 +1,23 @@
+# A real directory server, and hosts in network namespaces. Ray runs on loopback only.
+RAY_VENV := .venv-ray
+
+.PHONY: directory test-ray bench-cluster
+
+test test-slow: directory
+test-engines: test-ray
+bench: bench-cluster
+
+directory:
+	tools/install-directory
+
+test-ray: directory $(RAY_VENV)/.test
+	tools/loopback-only $(RAY_VENV)/bin/pytest -m engines tests/engines/test_ray.py $(ARGS)
+
+bench-cluster: directory $(VENV)/.test .venv-store/.ready
+	tools/loopback-only $(BIN)/python -m benchmarks.cluster --peers .venv-store $(ARGS)
+
+$(RAY_VENV)/.test: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/python -m pip install --quiet --editable '.[ray]' ray==2.61.0 \
+		hypothesis pytest pytest-timeout
+	touch $@

@@ -1,0 +1,185 @@
+"""A node on every Ray node, which Ray restarts, and its `Store` for each task and actor."""
+
+import contextlib
+import functools
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tensorferry.arguments import integer
+from tensorferry.errors import TensorferryError, Unavailable
+from tensorferry.store.client import Store
+from tensorferry.store.cluster.directory import Server
+from tensorferry.store.embedded import EmbeddedNode, Start
+from tensorferry.store.protocol import check_sizes
+from tensorferry.transfer.auth import Token
+from tensorferry.transfer.dial import probe
+from tensorferry.transfer.reactor import log
+
+__all__ = ["local_store", "start", "stop"]
+
+_RESTART_SECONDS = 60
+_keepers: dict[str, Any] = {}  # By Ray node. An actor ends with the last handle to it.
+
+
+def start(
+    directory: str,
+    *,
+    capacity: int | str = "1GiB",
+    dir: str | os.PathLike[str] | None = None,
+    disk_capacity: int | str | None = None,
+    port: int = 0,
+    token: str | bytes | None = None,
+) -> list[str]:
+    """Start a node on each Ray node that lacks one, and return all of their addresses.
+
+    They end with `stop`, or with this process. Each has a folder of its own within `dir`.
+    """
+    Server(directory)
+    memory, limit = check_sizes(capacity, dir, disk_capacity)
+    port, key = integer("port", port, 0, 65535), Token(token)
+    if not ray.is_initialized():
+        raise ValueError("Call ray.init() first.")
+    keepers, on_host = {}, Counter[str]()
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        identity, host = node["NodeID"], node["NodeManagerAddress"]
+        on_host[host] += 1
+        if identity in _keepers:
+            keepers[identity] = _keepers[identity]
+            continue
+        there = {
+            "num_cpus": 0,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(identity, soft=False),
+        }
+        # The port is chosen once, so that clients find a restarted node where it was.
+        chosen = port or ray.remote(_free_port).options(**there).remote(host)
+        name = f"{host}-{on_host[host]}"
+        folder = None if dir is None else os.fsencode(os.path.join(dir, name))
+        keepers[identity] = (
+            ray.remote(_Keeper)
+            .options(name=_name(identity), max_restarts=-1, **there)
+            .remote(directory, host, chosen, memory, folder, limit, token)
+        )
+    try:
+        outcomes = ray.get([keeper.describe.remote() for keeper in keepers.values()])
+        addresses = [_accepted(outcome)[0] for outcome in outcomes]
+        for address in addresses:  # Hosts with different tokens would fail only much later.
+            probe(address, key)
+    except BaseException:
+        _end([keeper for identity, keeper in keepers.items() if identity not in _keepers])
+        raise
+    _keepers.clear()
+    _keepers.update(keepers)
+    return addresses
+
+
+def local_store() -> Store:
+    """This process's client of the node on its own Ray node. It is shared, so do not close it."""
+    try:
+        keeper = ray.get_actor(_name(ray.get_runtime_context().get_node_id()))
+    except ValueError:
+        raise Unavailable(
+            "This Ray node has no store. Call tensorferry.integrations.ray.start in the driver, "
+            "and again whenever Ray gains nodes."
+        ) from None
+    return _connect(keeper)
+
+
+def stop() -> None:
+    """Flush and stop the nodes that this process started."""
+    keepers = list(_keepers.values())
+    _keepers.clear()
+    if failure := _end(keepers):
+        raise failure
+
+
+def _name(identity: str) -> str:
+    return f"tensorferry-{identity}"
+
+
+@functools.lru_cache(maxsize=1)
+def _connect(keeper: Any) -> Store:
+    asked = keeper.describe.options(max_task_retries=-1).remote()
+    try:
+        outcome = ray.get(asked, timeout=_RESTART_SECONDS)
+    except ray.exceptions.RayError as error:
+        raise Unavailable(f"This Ray node's store is not running: {error}") from error
+    address, token = _accepted(outcome)
+    return Store(address, token=token)
+
+
+def _accepted(outcome: tuple[str, Any] | TensorferryError) -> tuple[str, Any]:
+    if isinstance(outcome, TensorferryError):
+        raise outcome
+    return outcome
+
+
+def _end(keepers: list[Any]) -> TensorferryError | None:
+    failure = None
+    for keeper, stopped in [(keeper, keeper.stop.remote()) for keeper in keepers]:
+        with contextlib.suppress(ray.exceptions.RayError):  # Its Ray node has gone.
+            failure = ray.get(stopped) or failure
+        ray.kill(keeper)
+    return failure
+
+
+def _free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as server:
+        return int(server.getsockname()[1])
+
+
+class _Keeper:
+    """The actor that owns a node. Either one's end is the other's, and Ray then restarts both."""
+
+    def __init__(
+        self,
+        directory: str,
+        host: str,
+        port: int,
+        capacity: int,
+        folder: bytes | None,
+        disk_capacity: int | None,
+        token: str | bytes | None,
+    ) -> None:
+        self._token, self._stopping = token, False
+        self._node: EmbeddedNode | TensorferryError
+        listen, folder = f"[{host}]:{port}", folder and os.path.expanduser(folder)
+        try:
+            settings = Start(
+                Token(token).reveal(), capacity, folder, disk_capacity, listen, directory
+            )
+            self._node = EmbeddedNode(settings)
+        except TensorferryError as error:
+            self._node = error
+            if ray.get_runtime_context().was_current_actor_reconstructed:
+                # The last node may still be flushing, or the directory may be down.
+                log.warning("Cannot restart the node yet: %s", error)
+                time.sleep(1)
+                os._exit(1)
+        else:
+            threading.Thread(target=self._follow, args=[self._node], daemon=True).start()
+
+    def describe(self) -> tuple[str, str | bytes | None] | TensorferryError:
+        node = self._node
+        return node if isinstance(node, TensorferryError) else (node.address, self._token)
+
+    def stop(self) -> TensorferryError | None:
+        self._stopping = True
+        try:
+            if isinstance(self._node, EmbeddedNode):
+                self._node.stop()
+        except TensorferryError as error:
+            return error
+        return None
+
+    def _follow(self, node: EmbeddedNode) -> None:
+        node.process.wait()
+        if not self._stopping:
+            os._exit(1)

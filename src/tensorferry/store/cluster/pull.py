@@ -1,0 +1,117 @@
+"""One transfer of values from another node, straight into their places on this one."""
+
+import bisect
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.errors import Corrupt, PeerLost, TensorferryError
+from tensorferry.store import calls, protocol
+from tensorferry.store.arena import Record
+from tensorferry.store.cluster.directory import Entry, Holder
+from tensorferry.store.line import Streams
+from tensorferry.store.steps import Steps, Stream
+from tensorferry.store.tier import Stored, Unhoused
+from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer.plan import Pieces, Plan
+from tensorferry.transfer.regions import locate
+
+_SPLIT_BYTES = 4 << 20
+_ZERO = np.zeros(1, np.int64)
+
+
+class Intake(Streams):
+    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
+        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
+        regions, [(_, start)] = locate([memory])
+        plan = Plan([], [])
+        for size, alike in itertools.groupby(sorted(moves), key=lambda move: move[0]):
+            _, theirs, ours = np.array(list(alike), np.int64).T.copy()
+            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
+            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
+        with self._in_use():
+            if not self._reader.read(plan, regions, _native.Gate(), [self.hold]):
+                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
+
+
+class Piece(NamedTuple):
+    """Bytes from `start` to `stop` of a value, all of which is to lie at `offset`."""
+
+    key: str
+    entry: Entry
+    start: int
+    stop: int
+    offset: int
+
+
+class Pull:
+    """Some values from one node, for every call that wants any of them meanwhile.
+
+    Once it is `done` it has an `error`, or else `found` has those that the node still had.
+    """
+
+    def __init__(
+        self,
+        source: Holder,
+        wanted: dict[str, Entry],
+        reservation: _native.Reservation | None,
+        memory: Array,
+    ) -> None:
+        self.source, self.wanted = source, wanted
+        self.reservation, self.memory = reservation, memory
+        ends = itertools.accumulate((entry.nbytes for entry in wanted.values()), initial=0)
+        self.offsets = reservation.offsets if reservation else list(ends)[:-1]
+        self.users: set[Callable[[], None]] = set()  # Each is called when it is done.
+        self.running = 0  # Threads that may write to its memory.
+        self.gone: set[str] = set()
+        self.done = False
+        self.doubtful_until = 0.0  # Until then, a PeerLost may be just an old connection's.
+        self.error: TensorferryError | None = None
+        self.found: dict[str, Record | Stored] = {}
+        self.unhoused: Unhoused = {}
+
+    def halves(self) -> list[list[Piece]]:
+        """A large pull takes two lines, since one stream is bound by one core at each end."""
+        pieces = [
+            Piece(key, entry, 0, entry.nbytes, offset)
+            for (key, entry), offset in zip(self.wanted.items(), self.offsets, strict=True)
+        ]
+        ends = list(itertools.accumulate(piece.stop for piece in pieces))
+        if ends[-1] < _SPLIT_BYTES:
+            return [pieces]
+        place = bisect.bisect(ends, ends[-1] // 2)
+        middle = pieces[place]
+        if not (cut := middle.stop - ends[place] + ends[-1] // 2):
+            return [pieces[:place], pieces[place:]]
+        return [
+            [*pieces[:place], middle._replace(stop=cut)],
+            [middle._replace(start=cut), *pieces[place + 1 :]],
+        ]
+
+    def read(self, pieces: list[Piece]) -> Steps[list[str]]:
+        """Returns the keys of those that the node no longer has."""
+        number = calls.next_id()
+        return calls.releasing(number, self._read(number, pieces), on_success=True)
+
+    def _read(self, number: int, pieces: list[Piece]) -> Steps[list[str]]:
+        keys, versions = [p.key for p in pieces], [p.entry.version for p in pieces]
+        numbers = (yield protocol.Borrow(number, keys, versions)).numbers
+        moves, gone = [], []
+        for (key, entry, start, stop, ours), theirs, nbytes, version in zip(
+            pieces, numbers[::3], numbers[1::3], numbers[2::3], strict=True
+        ):
+            if not version:
+                gone.append(key)
+            elif version != entry.version or nbytes != entry.nbytes:
+                raise Corrupt(f"The node at {self.source.address} has another value of {key!r}.")
+            elif theirs < 0:
+                data = yield from calls.excerpts(number, key, stop, start)
+                self.memory[ours + start : ours + stop] = data
+            else:
+                moves.append((stop - start, theirs + start, ours + start))
+        if moves:
+            yield Stream(lambda streams: streams.download_into(self.memory, moves))  # type: ignore[attr-defined]
+        return gone

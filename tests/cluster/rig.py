@@ -1,0 +1,138 @@
+"""A real directory server and real nodes, each on a host of its own.
+
+A test reaches each of them by a socket file, which is to say as a process of that host would.
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import valkey
+
+from tensorferry import Store, TensorferryError
+from tests.hosts import switched
+from tests.support import eventually
+
+SERVER = shutil.which("valkey-server") or shutil.which("redis-server")
+PASSWORD = "open-sesame"
+
+
+class Process:
+    process = None
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.communicate(timeout=30)
+            self.process = None
+
+
+class Directory(Process):
+    def __init__(self, host, folder):
+        self.host, self.folder = host, folder
+        self.url = f"valkey://:{PASSWORD}@{host.address}:6379"
+        self.client = valkey.Valkey(
+            unix_socket_path=f"{folder}/directory", password=PASSWORD, socket_timeout=30
+        )
+
+    def start(self):
+        """It is empty, unless a test has asked for a snapshot."""
+        options = ["--bind", self.host.address, "--unixsocket", f"{self.folder}/directory"]
+        options += ["--dir", self.folder, "--save", "", "--requirepass", PASSWORD]
+        command = [*self.host.enter, SERVER, *options]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+        def answers():
+            with contextlib.suppress(valkey.ConnectionError):
+                return self.client.ping()
+
+        eventually(answers, 30)
+
+
+class Node(Process):
+    def __init__(self, host, folder, url, capacity, disk):
+        self.host, self.url, self.capacity = host, url, capacity
+        self.address, self.socket = f"{host.address}:7460", f"{folder}/{host.address}.sock"
+        self.folder = f"{folder}/{host.address}" if disk else None
+        self.store = None
+
+    def launch(self):
+        command = [*self.host.enter, sys.executable, "-m", "tensorferry", "serve"]
+        command += ["--listen", self.socket, "--listen", self.address, "--directory", self.url]
+        command += ["--capacity", self.capacity, *(["--dir", self.folder] if self.folder else [])]
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
+
+    def wait(self):
+        assert select.select([self.process.stdout], [], [], 60)[0]
+        assert self.process.stdout.readline().strip() == self.address
+        self.store = self.store or Store(self.socket)
+
+    def start(self):
+        self.launch()
+        self.wait()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(30) == 0
+        self.kill()
+
+    def figure(self, name):
+        return self.store.stats()["cluster"][name]
+
+
+class Cluster:
+    """The first two nodes have a disk tier, unless `disks` says otherwise."""
+
+    def __init__(self, count=3, capacity="32MiB", disks=2):
+        with contextlib.ExitStack() as stack:
+            self.folder = stack.enter_context(tempfile.TemporaryDirectory())
+            switch, hosts = stack.enter_context(switched(count))
+            self.directory = Directory(switch, self.folder)
+            self.nodes = [
+                Node(host, self.folder, self.directory.url, capacity, n < disks)
+                for n, host in enumerate(hosts)
+            ]
+            for each in (self.directory, *self.nodes):
+                stack.callback(each.kill)
+            self.directory.start()
+            for node in self.nodes:
+                node.launch()
+            for node in self.nodes:
+                node.wait()
+                stack.enter_context(node.store)
+            self.stores = [node.store for node in self.nodes]
+            self.close = stack.pop_all().close
+
+    def settle(self):
+        """Wait until every running node has joined."""
+        for node in self.nodes:
+            if node.process:
+                soon(lambda node=node: node.store.mget(["absent"], default=None))
+
+    def mend(self):
+        for node in self.nodes:
+            node.host.unblock()
+        if not self.directory.process:
+            self.directory.start()
+        for node in self.nodes:
+            if not node.process:
+                node.start()
+        self.settle()
+
+
+def soon(call, seconds=30):
+    """What the call returns, once it no longer raises."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return call()
+        except TensorferryError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
