@@ -17,9 +17,12 @@ Device::Device(const std::string& wanted) : name(wanted) {
 }
 
 Registration::Registration(std::shared_ptr<Device> nic, int64_t address, int64_t nbytes,
-                           bool exposed, int dmabuf)
+                           bool exposed, bool on_gpu, int dmabuf)
     : device(std::move(nic)) {
   int access = exposed ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_LOCAL_WRITE;
+  // Asked only to read, a kernel with no peer-memory driver may pin the empty host mapping that
+  // reserves the GPU's addresses, and peers would read zeros. Asked to write, it refuses.
+  if (on_gpu) access |= IBV_ACCESS_LOCAL_WRITE;
   ibv_pd* domain = device->domain.get();
   region = dmabuf < 0 ? own(ibv_reg_mr(domain, reinterpret_cast<void*>(address), nbytes, access),
                             ibv_dereg_mr, "ibv_reg_mr")

@@ -48,7 +48,7 @@ struct Device {
 // ever write it. `dmabuf` is a descriptor for GPU memory that starts at `address`, or -1.
 struct Registration {
   Registration(std::shared_ptr<Device> device, int64_t address, int64_t nbytes, bool exposed,
-               int dmabuf);
+               bool on_gpu, int dmabuf);
 
   std::shared_ptr<Device> device;
   Owned<ibv_mr> region;

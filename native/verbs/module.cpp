@@ -47,7 +47,7 @@ NB_MODULE(_verbs, module) {
 
   nb::class_<Device>(module, "Device").def("__init__", construct<Device, std::string>);
   nb::class_<Registration>(module, "Registration")
-      .def("__init__", construct<Registration, Nic, int64_t, int64_t, bool, int>)
+      .def("__init__", construct<Registration, Nic, int64_t, int64_t, bool, bool, int>)
       .def_ro("key", &Registration::key);
   nb::class_<Rail>(module, "Rail")
       .def("__init__", construct<Rail, Nic, int, int, bool>)

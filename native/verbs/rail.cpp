@@ -69,7 +69,7 @@ void Rail::connect(const Terminal& peer) {
   to.sq_psn = terminal_.first_packet;
   to.max_rd_atomic = to.max_dest_rd_atomic = std::min(terminal_.reads, peer.reads);
   to.min_rnr_timer = 12;
-  to.timeout = 17;  // 4.096 us times two to this, so a silent peer fails after about 4 s.
+  to.timeout = 17;   // 4.096 us times two to this, so a silent peer fails after about 4 s.
   to.retry_cnt = 6;  // Soft-RoCE takes 7 to mean for ever.
   to.ah_attr.port_num = port_;
   to.ah_attr.dlid = peer.lid;

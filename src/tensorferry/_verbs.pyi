@@ -18,7 +18,7 @@ class Registration:
 
     key: int
     def __init__(
-        self, device: Device, address: int, nbytes: int, exposed: bool, dmabuf: int, /
+        self, device: Device, address: int, nbytes: int, exposed: bool, on_gpu: bool, dmabuf: int, /
     ) -> None: ...
 
 class Rail:

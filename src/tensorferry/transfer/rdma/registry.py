@@ -98,7 +98,9 @@ class Registry:
         make: type[_verbs.Registration] = verbs().Registration
         device = self._device(nic)
         try:
-            return make(device, region.address, region.nbytes, exposed, -1)
+            return make(
+                device, region.address, region.nbytes, exposed, region.device is not None, -1
+            )
         except OSError as error:
             if region.device is None:
                 if (
@@ -109,6 +111,6 @@ class Registry:
                 raise
         try:  # There is no peer-memory driver.
             with gpu.dmabuf(region.device, region.address, region.nbytes) as (address, nbytes, fd):
-                return make(device, address, nbytes, exposed, fd)
+                return make(device, address, nbytes, exposed, True, fd)
         except CudaError as error:
             raise OSError(errno.ENOTSUP, str(error)) from error
