@@ -1,6 +1,7 @@
 """Every call, from any node of a cluster that is whole."""
 
 import asyncio
+import contextlib
 import json
 import threading
 import time
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 
 from tensorferry import KVBuffer, KVLayout, Missing, PagedCache, PrefixCache, Store, StoreFull
-from tests.cluster.rig import PASSWORD
+from tests.cluster.rig import PASSWORD, Cluster
 from tests.support import eventually, random_bits, run_cli
+from tests.transfer import certificates
 
 
 def test_values_set_on_one_node_are_read_on_the_others(cluster):
@@ -195,6 +197,17 @@ def test_a_full_directory_refuses_writes_and_can_be_emptied(cluster):
         assert b.pop("kept") == 1
     finally:
         cluster.directory.client.config_set("maxmemory", 0)
+
+
+@pytest.mark.slow
+def test_values_go_between_nodes_under_tls(shared, tmp_path, monkeypatch, closing):
+    certificates.use(monkeypatch, *certificates.make(tmp_path, "node"))
+    a, b = closing(contextlib.closing(Cluster(2, disks=0))).nodes
+    value = random_bits((6 << 20,), "u1")
+    a.store.set("secret", value)
+    assert np.array_equal(b.store.get("secret"), value)
+    certificates.use(monkeypatch)
+    assert "TLS" in run_cli("ls", a.address, prefix=b.host.enter).stderr
 
 
 def test_kv_buffer_hands_over_between_nodes(cluster):

@@ -103,7 +103,7 @@ class Gateway:
             if not (server := source.server):
                 raise PeerLost("The client chose no stream.")
             on_failure.callback(server.close)
-            uploads = on_failure.enter_context(contextlib.closing(wire.sibling()))
+            uploads = on_failure.enter_context(contextlib.closing(wire.lane()))
             tune_for_payload(uploads)
             # One hold covers all of the connection's loans, which end when it does.
             hold = source.holds.take()
@@ -144,7 +144,7 @@ class Gateway:
                     if reserved is None:
                         return
                     destination = extents(reserved.reservation.offsets, reserved.sizes)
-                _native.receive(wire.socket.fileno(), destination, reserved.gate)
+                wire.receive_payload(destination, reserved.gate)
                 wire.send(protocol.Reply(number))
         except (TensorferryError, OSError) as error:
             log.debug("Stopped taking uploads from %s: %s", wire.peer, error)

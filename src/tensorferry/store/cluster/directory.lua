@@ -5,7 +5,8 @@ local call, P = redis.call, 'tensorferry:1:'
 local ENTRIES, LEASES, SESSIONS, QUEUES = P .. 'entries', P .. 'leases', P .. 'sessions', P .. 'queues'
 local ADDRESSES, FIGURES, SETTLED = P .. 'addresses', P .. 'figures', P .. 'settled'
 local CLOCK, JOINS, AWAITED = P .. 'clock', P .. 'joins', P .. 'awaited'
-local LEASE_MS, WATCH_MS, FORGET_MS, STEP = 5000, 15000, 86400000, 1000
+local LEASE_MS, WATCH_MS, FORGET_MS = 5000, 15000, 86400000
+local STEP, ID_DIGITS = 1000, 16
 
 local time = call('TIME')
 local microseconds = time[1] * 1000000 + time[2]
@@ -99,7 +100,8 @@ end
 local function describe(entries)
   local seen, found = {}, {}
   for _, entry in ipairs(entries) do
-    local holders = string.match(entry, '%S+ %S+ %S+ (.*)')
+    local comma = string.find(entry, ',', 1, true)
+    local holders = comma and string.sub(entry, comma - ID_DIGITS)
     if holders and not seen[holders] then
       seen[holders] = true
       for node in nodes(holders) do

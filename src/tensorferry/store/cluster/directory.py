@@ -24,7 +24,7 @@ class Holder(NamedTuple):
     alive: bool
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, gc=False):
     version: int
     nbytes: int
     expires: int

@@ -123,7 +123,8 @@ class Peers:
     def _keep(self, pull: Pull) -> None:
         versions = [0 if key in pull.gone else e.version for key, e in pull.wanted.items()]
         arrived = itertools.compress(zip(pull.wanted.items(), pull.offsets, strict=True), versions)
-        for (key, (version, nbytes, expires, _)), offset in arrived:
+        for (key, entry), offset in arrived:
+            version, nbytes, expires = entry.version, entry.nbytes, entry.expires
             self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + nbytes
             if pull.reservation:
                 pull.found[key] = Record(offset, nbytes, version, expires, True, 0)

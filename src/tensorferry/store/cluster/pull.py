@@ -3,9 +3,10 @@
 import bisect
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec.structs import astuple, replace
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, PeerLost, TensorferryError
@@ -37,7 +38,7 @@ class Intake(Streams):
                 raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """Bytes from `start` to `stop` of a value, all of which is to lie at `offset`."""
 
     key: str
@@ -87,8 +88,8 @@ class Pull:
         if not (cut := middle.stop - ends[place] + ends[-1] // 2):
             return [pieces[:place], pieces[place:]]
         return [
-            [*pieces[:place], middle._replace(stop=cut)],
-            [middle._replace(start=cut), *pieces[place + 1 :]],
+            [*pieces[:place], replace(middle, stop=cut)],
+            [replace(middle, start=cut), *pieces[place + 1 :]],
         ]
 
     def read(self, pieces: list[Piece]) -> Steps[list[str]]:
@@ -101,7 +102,7 @@ class Pull:
         numbers = (yield protocol.Borrow(number, keys, versions)).numbers
         moves, gone = [], []
         for (key, entry, start, stop, ours), theirs, nbytes, version in zip(
-            pieces, numbers[::3], numbers[1::3], numbers[2::3], strict=True
+            map(astuple, pieces), numbers[::3], numbers[1::3], numbers[2::3], strict=True
         ):
             if not version:
                 gone.append(key)
