@@ -8,9 +8,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import prometheus_client
 import pytest
 
 from tensorferry import KVBuffer, KVLayout, Missing, PagedCache, PrefixCache, Store, StoreFull
+from tensorferry.cli.metrics import _Figures
 from tests.cluster.rig import PASSWORD, Cluster
 from tests.support import eventually, random_bits, run_cli
 from tests.transfer import certificates
@@ -57,6 +59,8 @@ def test_a_remote_value_is_fetched_once_for_a_host_and_not_through_the_directory
         found = list(threads.map(b.store.get, ["weights"] * 12))
     assert all(np.array_equal(each, value) for each in found)
     assert b.figure("fetches") == fetches + 1
+    metrics = prometheus_client.generate_latest(_Figures(b.store.stats)).decode()
+    assert f"tensorferry_cluster_fetches_total {fetches + 1}.0" in metrics
     assert cluster.directory.client.info()["total_net_input_bytes"] - traffic < 1 << 20
 
 
@@ -277,6 +281,18 @@ def test_serve_says_why_it_cannot_join(cluster, url, cause):
     assert (done.returncode, done.stdout) == (1, "")
     assert cause in done.stderr
     assert PASSWORD not in done.stderr
+
+
+def test_serve_refuses_a_directory_that_may_evict(cluster):
+    a, server = cluster.nodes[0], cluster.directory.client
+    server.config_set("maxmemory", 1 << 40, "maxmemory-policy", "allkeys-lru")
+    try:
+        options = "--listen", "127.0.0.1:0", "--capacity", "1MiB", "--directory", a.url
+        done = run_cli("serve", *options, prefix=a.host.enter)
+    finally:
+        server.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
+    assert done.returncode == 1
+    assert "noeviction" in done.stderr
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ from tensorferry.transfer.reactor import log
 __all__ = ["local_store", "start", "stop"]
 
 _RESTART_SECONDS = 60
-_keepers: dict[str, Any] = {}  # By Ray node. An actor ends with the last handle to it.
+_keepers: dict[str, Any] = {}  # By job and Ray node. An actor ends with the last handle to it.
 
 
 def start(
@@ -39,7 +39,7 @@ def start(
 ) -> list[str]:
     """Start a node on each Ray node that lacks one, and return all of their addresses.
 
-    They end with `stop`, or with this process. Each has a folder of its own within `dir`.
+    They end with `stop`, or unflushed with this process. Each has a folder of its own within `dir`.
     """
     Server(directory)
     memory, limit = check_sizes(capacity, dir, disk_capacity)
@@ -50,8 +50,9 @@ def start(
     for node in (node for node in ray.nodes() if node["Alive"]):
         identity, host = node["NodeID"], node["NodeManagerAddress"]
         on_host[host] += 1
-        if identity in _keepers:
-            keepers[identity] = _keepers[identity]
+        place = f"{ray.get_runtime_context().get_job_id()} {identity}"
+        if place in _keepers:
+            keepers[place] = _keepers[place]
             continue
         there = {
             "num_cpus": 0,
@@ -61,7 +62,7 @@ def start(
         chosen = port or ray.remote(_free_port).options(**there).remote(host)
         name = f"{host}-{on_host[host]}"
         folder = None if dir is None else os.fsencode(os.path.join(dir, name))
-        keepers[identity] = (
+        keepers[place] = (
             ray.remote(_Keeper)
             .options(name=_name(identity), max_restarts=-1, **there)
             .remote(directory, host, chosen, memory, folder, limit, token)
@@ -72,7 +73,7 @@ def start(
         for address in addresses:  # Hosts with different tokens would fail only much later.
             probe(address, key)
     except BaseException:
-        _end([keeper for identity, keeper in keepers.items() if identity not in _keepers])
+        _end([keeper for place, keeper in keepers.items() if place not in _keepers])
         raise
     _keepers.clear()
     _keepers.update(keepers)
@@ -95,7 +96,7 @@ def stop() -> None:
     """Flush and stop the nodes that this process started."""
     keepers = list(_keepers.values())
     _keepers.clear()
-    if failure := _end(keepers):
+    if ray.is_initialized() and (failure := _end(keepers)):
         raise failure
 
 

@@ -93,12 +93,20 @@ class Directory:
         try:
             self._notices.send_command("SUBSCRIBE", _CHANNEL + session)
             self._notices.read_response()
-            self._script, info = self._send([("SCRIPT", "LOAD", script), ("INFO", "server")])
+            self._script, info = self._send([("SCRIPT", "LOAD", script), ("INFO",)])
         except server.errors as error:
             self._notices.disconnect()
             self.close()
             raise server.failure(error) from None
-        self.run: str = info.decode().partition("run_id:")[2].partition("\r")[0]
+        facts = dict(
+            line.partition(":")[::2] for line in info.decode(errors="replace").splitlines()
+        )
+        self.run: str = facts.get("run_id", "")
+        # A node believes a directory that knows it, so lost entries would delete its values.
+        if facts.get("maxmemory", "0") != "0" and "allkeys" in facts.get("maxmemory_policy", ""):
+            self._notices.disconnect()
+            self.close()
+            raise server.failure("it may evict entries. Set its maxmemory-policy to noeviction")
 
     def exchange(self, operations: Sequence[tuple[str, Sequence[Any]]]) -> list[Any]:
         """One round trip. An operation for which the server has no memory gives a StoreFull."""
