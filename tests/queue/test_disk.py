@@ -38,6 +38,19 @@ def restartable(serve, closing, tmp_path, transport):
     return closing(Store(nodes[0].address, transport=transport)), restart
 
 
+def test_a_row_dropped_after_the_flush_leaves_its_place_in_its_group(restartable):
+    store, restart = restartable
+    queue = Queue(store, "q", tasks=["t"], group_size=2)
+    [kept], [dropped] = (queue.put({"x": [n]}, groups=["g"]) for n in range(2))
+    store.flush()
+    used = store.stats()["disk_used"]
+    queue.drop([dropped])
+    eventually(lambda: store.stats()["disk_used"] < used, 30)
+    restart()
+    [new] = queue.put({"x": [2]}, groups=["g"])
+    assert take(queue, 2, groups=True).rows == [kept, new]
+
+
 def test_rows_fields_and_acks_from_before_a_flush_survive_a_kill(restartable):
     store, restart = restartable
     queue = Queue(store, "'; DROP TABLE rows; --", tasks=["t", "u"], group_size=2, max_tries=2)

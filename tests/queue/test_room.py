@@ -1,5 +1,7 @@
 """Back-pressure."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 
@@ -71,7 +73,7 @@ def test_a_field_waits_for_a_full_store_to_drain(embedded):
     store.set("large", np.ones(1_000_000, "u1"))
     view = store.pop("large")
     writing = in_background(queue.put, {"y": [BLOCK]}, rows=rows, timeout=60)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(concurrent.futures.TimeoutError):
         writing.result(0.1)
     del view
     assert writing.result(30) == rows

@@ -54,6 +54,18 @@ def test_all_ranks_get_the_same_number_of_steps(queue, count, drop_last, expecte
     assert queue.stats()["rows"] == 0
 
 
+def test_rows_that_an_earlier_task_left_out_do_not_hold_up_a_later_one(store):
+    queue = Queue(store, "two tasks", tasks=["reward", "update"])
+    rows = queue.put({"x": range(3)})
+    queue.finish()
+    waiting = waiting_take(queue, "update", ["reward"], size=8)
+    for batch in queue.batches("reward", ["x"], size=2, sampler=Sampler(drop_last=True)):
+        queue.put({"reward": batch["x"]}, rows=batch.rows)
+    assert waiting.result(30)["reward"] == [0, 1]
+    assert list(queue.failed()) == [rows[2]]
+    queue.delete()
+
+
 def test_no_rank_starts_a_step_that_is_not_there_for_all(queue):
     queue.put({"x": range(3)})
     waiting = waiting_take(queue, "t", ["x"], size=2, sampler=Sampler(dp_size=2, dp_rank=1))

@@ -43,6 +43,7 @@ class Seat:
 class Dealer:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self._left_out: dict[int, int] = {}  # By `drop_last`. Each has the tasks that it lacks for.
         self._seats: dict[str, set[Seat]] = {task: set() for task in ledger.tasks}
         self._unfilled: dict[str, dict[Step, None]] = {task: {} for task in ledger.tasks}
         self._turns: dict[str, float] = {}
@@ -62,6 +63,8 @@ class Dealer:
 
     def take(self, want: Want, asker: Asker, alive: Container[int] = ()) -> Seat | None:
         """None if the asker must wait. `alive` has the holders that have not ended."""
+        if self._left_out:
+            self._give_up_on_left_out(want)
         step = self._begun(want, asker, alive) if want.dp_size * want.replicas > 1 else None
         if not step and not self._has_step(want):
             self._check_end(want, asker)
@@ -145,9 +148,21 @@ class Dealer:
         if left_out := _flat(self._first(want, 0, needed)):
             ledger.hand_out(task, left_out)
             ledger.ack(task, [row.id for row in left_out])
+            self._left_out |= {row.id: self._left_out.get(row.id, 0) for row in left_out}
         ledger.set_aside(ledger.find(task.rows.first(0, task.rows.count)), task.bit)
         self._pass_turn(asker, math.inf)  # If rows return, no other worker waits for this one.
         raise Finished(f"The queue is finished, and task {want.task!r} has had all of its rows.")
+
+    def _give_up_on_left_out(self, want: Want) -> None:
+        """A task that dropped its last rows wrote them no field. So if every other task that is
+        owed one has found a field missing, that field will not come."""
+        ledger, bit, mask = self.ledger, self.ledger.tasks[want.task].bit, self._mask(want)
+        for row in ledger.find(self._left_out):
+            stuck = self._left_out.pop(row.id) & ~bit | (bit if mask & ~row.fields else 0)
+            if row.flying or row.owed & ~row.aside & ~stuck:
+                self._left_out[row.id] = stuck
+            else:
+                ledger.set_aside([row], stuck)
 
     def _begun(self, want: Want, asker: Asker, alive: Container[int]) -> Step | None:
         for step in list(self._unfilled[want.task]):

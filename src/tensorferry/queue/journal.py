@@ -161,11 +161,13 @@ def _load(
     ledger.next_row, ledger.next_pack = queue.next_row + _ID_GAP, queue.next_pack
     ledger.finished, freed, packs = queue.finished, set(), ledger.packs
     saved: Any
+    vacated: list[int] = []
     for number, saved in db.execute("SELECT id, state FROM rows WHERE uid = ? ORDER BY id", [uid]):
         row = _decode_row(saved)
         sizes = {n: size_of(pack_key(uid, n)) for n, _, _ in row.cells.values() if n not in packs}
         if None in sizes.values():
             freed.add(number)
+            vacated += row.group[:1] if row.group else ()
             continue
         for pack, nbytes in sizes.items():
             packs[pack] = Pack(pack, nbytes or 0, saved=True)
@@ -176,4 +178,5 @@ def _load(
         restored = Row(number, now, row.owed, cells, aside=row.aside, tries=row.tries)
         ledger.restore(restored, *row.group or (None, None, 0))
     ledger.changed = freed
+    ledger.vacate(vacated)
     return queue.name, uid, ledger

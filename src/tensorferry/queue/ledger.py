@@ -68,6 +68,12 @@ class Ledger:
             self.aside.add([row.id])
         self._enter([row])
 
+    def vacate(self, groups: Iterable[int]) -> None:
+        """For each, one member that the journal has was dropped since, and left its place."""
+        for group in filter(None, map(self.groups.get, groups)):
+            self._set_joined(group, group.joined - 1)
+            self._note(self.find(group.members))
+
     def write(self, ids: list[int], columns: list[Column], first_pack: int) -> None:
         """Add or replace fields. Rows that have gone are passed over."""
         rows = self.find(ids)
