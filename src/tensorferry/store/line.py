@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from tensorferry.store.protocol import Release, Reply, Request, Upload
 from tensorferry.tensors.dtypes import Array
 from tensorferry.tensors.frameworks import aligned_empty
 from tensorferry.transfer.plan import Pieces, Plan
-from tensorferry.transfer.regions import locate
+from tensorferry.transfer.regions import Regions, locate
 from tensorferry.transfer.session import Reader
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
@@ -54,12 +55,19 @@ class Streams:
             for number in numbers:
                 values[number] = memory[position : position + size]
                 position += size
-        with self._in_use():
-            if sizes and not self._reader.read(
-                plan, locate([memory])[0], _native.Gate(), [self.hold]
-            ):
-                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
+        if sizes:
+            self._read(plan, locate([memory])[0])
         return values
+
+    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
+        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
+        regions, [(_, start)] = locate([memory])
+        plan = Plan([], [])
+        for size, alike in itertools.groupby(sorted(moves), key=lambda move: move[0]):
+            _, theirs, ours = np.array(list(alike), np.int64).T.copy()
+            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
+            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
+        self._read(plan, regions)
 
     def upload(self, reservation: int, source: _native.Walk) -> None:
         with self._in_use():
@@ -76,6 +84,11 @@ class Streams:
         with self._lock:
             self._reader.close()
             self._uploads.close()
+
+    def _read(self, plan: Plan, into: Regions) -> None:
+        with self._in_use():
+            if not self._reader.read(plan, into, _native.Gate(), [self.hold]):
+                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:

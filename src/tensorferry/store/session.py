@@ -29,9 +29,8 @@ class Target(NamedTuple):
 class Session:
     """Thread-safe. Each blocking call has a line to itself, so one that waits holds up no other."""
 
-    def __init__(self, target: Target, streams: type[Streams] = Streams) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
-        self._make_streams = streams
         self.attachment: Attachment | None = None
         self.has_more = False  # Whether the node may have keys that its index lacks.
         self.alone = True  # In a cluster, the index is to be trusted only for odd versions.
@@ -122,7 +121,7 @@ class Session:
             wire.send(protocol.Attach(local, joined.session if joined else None, self.pid))
             attached = wire.receive(protocol.Attached)
             attachment = Attachment(wire, attached.capacity) if local and not joined else None
-            streams = None if local else self._make_streams(wire, transport, self._rdma)
+            streams = None if local else Streams(wire, transport, self._rdma)
             if streams:
                 on_failure.callback(streams.close)
             hold = wire.receive(protocol.Ready).hold

@@ -107,25 +107,6 @@ class EncryptedSocket(socket.socket):
                     raise ConnectionError("it closed the connection")
             _native.copy(Walk.over([window]), destination.part(at, len(window)), gate)
 
-    def relay(self, plain: socket.socket) -> None:
-        """Carry bytes to and from `plain` until either ends. The two sides must take turns."""
-        arrivals = select.poll()
-        for end in (self, plain):
-            end.settimeout(None)
-            arrivals.register(end, select.POLLIN)
-        buffer = memoryview(bytearray(_WINDOW))
-        while True:
-            while count := self._decrypt(buffer):
-                plain.sendall(buffer[:count], socket.MSG_NOSIGNAL)
-            for fd, _ in arrivals.poll():
-                if fd == self.fileno():
-                    if not self._take_in(_WINDOW, 0, None):
-                        return
-                elif count := plain.recv_into(buffer):
-                    self.sendall(buffer[:count])
-                else:
-                    return
-
     def _encrypt(self, data: Any) -> int:
         rest = memoryview(data)
         with self._engine:

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from tensorferry import _native, errors
-from tensorferry.errors import Corrupt, PeerLost, TensorferryError, Unavailable
+from tensorferry.errors import Corrupt, PeerLost, TensorferryError
 from tensorferry.transfer.encrypted import EncryptedSocket
 
 MAX_FRAME = 32 << 20
@@ -166,11 +166,6 @@ class Wire:
         assert self.open_sibling
         return self.open_sibling()
 
-    def sibling(self) -> "Wire":
-        """A `lane` whose descriptor may be used directly. Under TLS, that costs a thread."""
-        lane = self.lane()
-        return _Relayed(lane) if isinstance(lane.socket, EncryptedSocket) else lane
-
     def interrupt(self) -> None:
         with self._closing, contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
@@ -202,44 +197,6 @@ class Wire:
             yield
         except OSError as error:
             raise self.lost(error) from error
-
-
-class _Relayed(Wire):
-    """A plain socket, whose far end a thread joins to an encrypted wire. That thread closes it."""
-
-    def __init__(self, outer: Wire) -> None:
-        self._outer = outer
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(outer.close)
-            try:
-                near, far = map(on_failure.enter_context, socket.socketpair())
-                super().__init__(near, outer.peer)
-                threading.Thread(
-                    target=self._relay,
-                    args=[close_on_fork(far)],
-                    name="tensorferry-tls",
-                    daemon=True,
-                ).start()
-            except (OSError, RuntimeError) as error:
-                raise Unavailable(f"Cannot set up a TLS connection: {error}.") from error
-            on_failure.pop_all()
-
-    def watch_liveness(self) -> None:
-        with self._outer._closing, contextlib.suppress(OSError):  # It may have ended already.
-            self._outer.watch_liveness()
-
-    def interrupt(self) -> None:
-        super().interrupt()
-        self._outer.interrupt()
-
-    def close(self) -> None:
-        super().close()
-        self._outer.interrupt()
-
-    def _relay(self, far: socket.socket) -> None:
-        assert isinstance(self._outer.socket, EncryptedSocket)
-        with far, contextlib.closing(self._outer), contextlib.suppress(OSError):
-            self._outer.socket.relay(far)
 
 
 _sockets: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDictionary()

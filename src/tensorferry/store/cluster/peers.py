@@ -14,7 +14,7 @@ from tensorferry.errors import PeerLost, StoreFull, TensorferryError
 from tensorferry.store.arena import Record
 from tensorferry.store.cluster.directory import Entry, Holder
 from tensorferry.store.cluster.member import Member
-from tensorferry.store.cluster.pull import Intake, Piece, Pull
+from tensorferry.store.cluster.pull import Piece, Pull
 from tensorferry.store.contents import Contents, NeedsSpill
 from tensorferry.store.session import Session, Target
 from tensorferry.store.steps import run
@@ -42,7 +42,7 @@ class _Peer:
     def session(self) -> Session:
         with self._dialling:
             if not (self._session or self._closed):
-                self._session = Session(self._target, Intake)
+                self._session = Session(self._target)
         if self._closed or not self._session:
             self.close()
             raise PeerLost(f"Lost the node at {self._target.address}.")

@@ -5,37 +5,18 @@ import itertools
 from collections.abc import Callable
 
 import msgspec
-import numpy as np
 from msgspec.structs import astuple, replace
 
 from tensorferry import _native
-from tensorferry.errors import Corrupt, PeerLost, TensorferryError
+from tensorferry.errors import Corrupt, TensorferryError
 from tensorferry.store import calls, protocol
 from tensorferry.store.arena import Record
 from tensorferry.store.cluster.directory import Entry, Holder
-from tensorferry.store.line import Streams
 from tensorferry.store.steps import Steps, Stream
 from tensorferry.store.tier import Stored, Unhoused
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Pieces, Plan
-from tensorferry.transfer.regions import locate
 
 _SPLIT_BYTES = 4 << 20
-_ZERO = np.zeros(1, np.int64)
-
-
-class Intake(Streams):
-    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
-        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
-        regions, [(_, start)] = locate([memory])
-        plan = Plan([], [])
-        for size, alike in itertools.groupby(sorted(moves), key=lambda move: move[0]):
-            _, theirs, ours = np.array(list(alike), np.int64).T.copy()
-            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
-            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
-        with self._in_use():
-            if not self._reader.read(plan, regions, _native.Gate(), [self.hold]):
-                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
 
 
 class Piece(msgspec.Struct, gc=False):
@@ -114,5 +95,5 @@ class Pull:
             else:
                 moves.append((stop - start, theirs + start, ours + start))
         if moves:
-            yield Stream(lambda streams: streams.download_into(self.memory, moves))  # type: ignore[attr-defined]
+            yield Stream(lambda streams: streams.download_into(self.memory, moves))
         return gone

@@ -85,7 +85,7 @@ class ReaderEnd(Puller):
         wire.send(messages.Terminals(terminals))
         wire.receive(messages.Joined)
         if offered.staged:
-            self._lane = wire.sibling()
+            self._lane = wire.lane()
             self._lane.watch_liveness()
         with ThreadPoolExecutor(MAX_NICS, "tensorferry-probe") as threads:  # A failure takes 4 s.
             works = list(threads.map(functools.partial(self._works, offered), self._rails))

@@ -70,7 +70,7 @@ class SourceEnd(Server):
                     rail.queues.connect(terminal)
         wire.send(messages.Joined())
         if staged:
-            self._lane = wire.sibling()
+            self._lane = wire.lane()
 
     def serve(self) -> None:
         try:
