@@ -14,4 +14,5 @@ jobs:
       # The `process` transport reads a sibling's memory, which Ubuntu forbids by default.
       - run: sudo sysctl kernel.yama.ptrace_scope=0
       # `make test-rdma` boots a Debian kernel, which Ubuntu does not have.
-      - run: tools/install-verbs && make test
+      # The cluster's tests need root, for network namespaces.
+      - run: tools/install-verbs && sudo -E env "PATH=$PATH" make test
