@@ -48,12 +48,14 @@ def test_serve_says_why_it_cannot_join(cluster, url, cause):
 
 def test_serve_refuses_a_directory_that_may_evict(cluster):
     a, server = cluster.nodes[0], cluster.directory.client
-    server.config_set("maxmemory", 1 << 40, "maxmemory-policy", "allkeys-lru")
+    server.config_set("maxmemory", 1 << 40)
+    server.config_set("maxmemory-policy", "allkeys-lru")
     try:
         options = "--listen", "127.0.0.1:0", "--capacity", "1MiB", "--directory", a.url
         done = run_cli("serve", *options, prefix=a.host.enter)
     finally:
-        server.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
+        server.config_set("maxmemory", 0)
+        server.config_set("maxmemory-policy", "noeviction")
     assert done.returncode == 1
     assert "noeviction" in done.stderr
 

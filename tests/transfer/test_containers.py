@@ -22,7 +22,8 @@ CONTAINER = [
 ]
 
 pytestmark = pytest.mark.skipif(
-    not can_run(*CONTAINER, "true"), reason="needs root and util-linux, to make a container"
+    not (os.environ.get("CI") or can_run(*CONTAINER, "true")),
+    reason="needs root and util-linux, to make a container",
 )
 
 

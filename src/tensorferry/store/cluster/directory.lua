@@ -75,6 +75,11 @@ local function renew()
   call('ZADD', LEASES, digits(now + LEASE_MS), me)
 end
 
+-- The others go on waiting for a node while it tells what it holds.
+local function stay_awaited()
+  if call('SISMEMBER', AWAITED, me) == 1 then call('PEXPIRE', AWAITED, LEASE_MS) end
+end
+
 local function release_queues(node, kept)
   local homes = call('HGETALL', QUEUES)
   for i = 1, #homes, 2 do
@@ -223,6 +228,7 @@ end
 
 -- Asks for a notice when the key is next set. Returns as `look` does.
 function operations.watch(key)
+  renew()
   call('SADD', P .. 'watchers:' .. key, me)
   call('PEXPIRE', P .. 'watchers:' .. key, WATCH_MS)
   return operations.look({key})
@@ -233,6 +239,7 @@ end
 -- it is announced: that is, entered unless the directory has a newer one.
 function operations.hold(values)
   renew()
+  stay_awaited()
   local stale, newest = {}, 0
   for i, value in ipairs(values) do
     local key, version, facts, own, announced = unpack(value)
@@ -257,6 +264,7 @@ end
 
 function operations.held(cursor)
   renew()
+  stay_awaited()
   return call('SSCAN', P .. 'held:' .. me, cursor, 'COUNT', STEP)
 end
 
@@ -267,7 +275,7 @@ end
 
 -- The node on which a queue lives, which with `claim` is this one if none has it.
 function operations.home(name, claim)
-  if claim then call('HSETNX', QUEUES, name, me) end
+  if claim and call('HEXISTS', QUEUES, name) == 0 then call('HSET', QUEUES, name, me) end
   local node = call('HGET', QUEUES, name)
   return node and describe({'0 0 0 ' .. node .. ','}) or {}
 end

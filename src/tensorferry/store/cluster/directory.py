@@ -127,8 +127,9 @@ class Directory:
     def listen(self, on_notices: Callable[[list[Notice]], None]) -> None:
         """On a thread of its own, until `close`. It raises Unavailable if the connection fails."""
         try:
-            while not self.closed:
-                if self._notices.can_read(timeout=1) and (data := self._notices.read_response()[2]):
+            # What has arrived is read even after `close`: it may be all that is left of a delete.
+            while (arrived := self._notices.can_read(int(not self.closed))) or not self.closed:
+                if arrived and (data := self._notices.read_response()[2]):
                     on_notices(_decode_notices(data))
         except self._server.errors as error:
             raise self._server.failure(error) from None

@@ -48,6 +48,8 @@ class Member:
         self._reactor, self._lock, self._contents = reactor, reactor.lock, contents
         self._jobs: list[Job] = []
         self._notices: collections.deque[list[Notice]] = collections.deque()
+        self._last_listener = threading.Event()  # Set once it has passed on all that it heard.
+        self._last_listener.set()
         self._will_ring = False
         self._beats = itertools.count()
         self._mark = ""
@@ -116,6 +118,7 @@ class Member:
     def _session(self, name: str) -> None:
         directory = Directory(self.server, self.node, name)
         lost: list[Unavailable] = []
+        ended = threading.Event()
 
         def hear(notices: list[Notice]) -> None:
             self._notices.append(notices)
@@ -127,10 +130,14 @@ class Member:
             except Unavailable as error:
                 lost.append(error)
                 self._bell.set()
+            finally:
+                ended.set()
 
         try:
+            self._last_listener.wait(PATIENCE_SECONDS)
             with self._lock:
                 self._reactor.spawn("notices", listen)
+            self._last_listener = ended
             self._join(directory)
             next_beat = time.monotonic() + _BEAT_SECONDS
             while not lost:
@@ -145,11 +152,7 @@ class Member:
     def _round(self, directory: Directory, beat: bool) -> None:
         with self._lock:
             self._bell.clear()
-            while self._notices:  # Only here, or one could be ahead of the write that it is about.
-                notices = self._notices.popleft()
-                self.holdings.drop(notice for notice in notices if notice[1])
-                for key in (key for key, version in notices if not version):
-                    self.on_set(key)
+            self._apply_notices()
             taken = self._jobs[:MAX_JOBS]  # They stay listed, so that a failure ends them too.
             jobs = [*self.holdings.chores(), *([self._beat()] if beat else ()), *taken]
         if not jobs:
@@ -162,6 +165,14 @@ class Member:
                 job.then(result)
             if self._jobs:
                 self._bell.set()
+
+    def _apply_notices(self) -> None:
+        """Only while no write is in doubt, or one could be ahead of the write that it is about."""
+        while self._notices:
+            notices = self._notices.popleft()
+            self.holdings.drop(notice for notice in notices if notice[1])
+            for key in (key for key, version in notices if not version):
+                self.on_set(key)
 
     def _beat(self) -> Job:
         def heard(result: list[Any] | Exception) -> None:
@@ -211,6 +222,7 @@ class Member:
         """A directory that knows this node is believed. Any other is told what the node holds."""
         with self._lock:
             keys = self.holdings.begin_again(receipts)
+            self._apply_notices()  # Or a key that was deleted would be announced.
         kept: set[str] = set()
         for start in range(0, len(keys), STEP):
             with self._lock:
