@@ -197,6 +197,8 @@ def test_a_full_directory_refuses_writes_and_can_be_emptied(cluster):
     try:
         with pytest.raises(StoreFull, match="maxmemory"):
             a.set("kept", 2)
+        with pytest.raises(Missing):
+            b.get("absent", timeout=0.1)
         assert b.pop("kept") == 1
     finally:
         cluster.directory.client.config_set("maxmemory", 0)
