@@ -1,12 +1,14 @@
 """Frameworks' own tensors: torch on a real GPU, and accelerators that only a framework can copy."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from tensorferry import (
+    Aborted,
     KVEndpoint,
     KVLayout,
     PagedCache,
@@ -82,7 +84,13 @@ def test_a_cache_on_another_accelerator_sends_and_receives_just_its_tokens(closi
     expect([1, 3], [5, 2], range(1, 7))
     eventually(decode.fetch([prefill.offer("t", [6], 3).ticket], [0], 3).done)
     expect([6], [0], range(3))
-    decode.expect("never", [4], 4).cancel()
+    cancelled, waits = decode.expect("half", [4], 4), []
+    side = SimpleNamespace(synchronize=lambda: waits.append(1))
+    link.write_cache("half", [1], 4, layer=0, stream=side).result(30)
+    cancelled.cancel()
+    with pytest.raises(Aborted):
+        cancelled.wait_layer(0)
+    assert waits == [1]
     saver, loader = (
         PrefixCache(store, c, model="m") for store in [closing(Store())] for c in caches
     )

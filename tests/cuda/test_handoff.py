@@ -23,7 +23,15 @@ from tensorferry.cuda.copies import on_host
 from tensorferry.kv.cache import memory_of
 from tensorferry.transfer.plan import Pieces
 from tests.cuda import machine
-from tests.cuda.machine import Mirrored, Stall, call, capturing, count, on_gpu, slow_on_the_double
+from tests.cuda.machine import (
+    Mirrored,
+    Stall,
+    call,
+    capturing,
+    count,
+    on_gpu,
+    slow_on_the_double,
+)
 from tests.cuda.test_runtime import pooled
 from tests.kv.sides import (
     DESTINATION,
@@ -330,3 +338,17 @@ def test_unusable_caches_and_plans_are_refused(gpu):
         with pytest.raises(ValueError, match="region"):
             regions.resolve([Pieces(zero + region, zero + offset, zero, (), 8)])
     assert not regions.table[:, 1].any()  # No plan can lead the host into them.
+
+
+def test_a_block_table_on_the_gpu_is_read_after_the_named_stream(gpu, here):
+    prefill, decode = join(here(gpu=True), here(gpu=True))
+    table = Mirrored(np.zeros(len(SOURCE), np.int64))
+    prefill.compute("r")
+    decode.expect("r")
+    with Stall() as stall:
+        (ids := table.host.view(np.int64))[:] = SOURCE
+        table.push(stall.stream)
+        threading.Timer(0.2, stall.resume).start()
+        prefill.write("r", table.like(ids), stream=stall.stream)
+    decode.wait("r")
+    assert decode.has("r")

@@ -68,6 +68,8 @@ class Memory(NamedTuple):
 
     def mark(self, stream: object) -> Event | None:
         """The work that the caller has queued on a GPU cache so far. None for one on the host."""
+        if self.mirror and stream is not None:
+            stream.synchronize()  # type: ignore[attr-defined]  # Its copies follow the current one.
         if self.regions.device is None:
             return None
         keys = self.regions.all[0].owner

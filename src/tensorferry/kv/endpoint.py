@@ -88,7 +88,7 @@ class KVEndpoint:
         stream: object = None,
     ) -> Incoming:
         """Receive what senders write under this id, before or after this call."""
-        selection = self._destination(request_id, block_ids, num_tokens, start, digest)
+        selection = self._destination(request_id, block_ids, num_tokens, start, digest, stream)
         board = self._running()
         after, arrival = board.pending(stream), board.arrival(selection)
         with board.reactor.lock:
@@ -111,7 +111,7 @@ class KVEndpoint:
 
         `ticket` is one that `make_ticket` made ahead of this call.
         """
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest)
+        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
         ttl = seconds("ttl", ttl)
         board = self._running()
         if ticket is None:
@@ -139,7 +139,9 @@ class KVEndpoint:
     ) -> Incoming:
         """Receive an offer, given one ticket from each prefill rank. Never waits."""
         opened = _one_for_each_rank(unseal_all(tickets, self._token))
-        selection = self._destination(opened[0].request, block_ids, num_tokens, start, digest)
+        selection = self._destination(
+            opened[0].request, block_ids, num_tokens, start, digest, stream
+        )
         layout = self._geometry.layout
         needed = [t for t in opened if served_heads(t.tp_size, t.tp_rank, layout)]
         board = self._running()
@@ -182,11 +184,17 @@ class KVEndpoint:
         self.close()
 
     def _destination(
-        self, request_id: str, block_ids: Any, num_tokens: int, start: int, digest: Any
+        self,
+        request_id: str,
+        block_ids: Any,
+        num_tokens: int,
+        start: int,
+        digest: Any,
+        stream: object,
     ) -> Selection:
         if self._unwritable:
             raise ValueError(f"This cache cannot receive, because {self._unwritable}.")
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest)
+        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
         check_destination(selection, self._geometry.layout)
         return selection
 

@@ -4,13 +4,14 @@ import asyncio
 import concurrent.futures
 import os
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from tensorferry.arguments import integer, seconds
 from tensorferry.errors import Aborted, TensorferryError, Timeout
 from tensorferry.kv.job import Job, Report
+from tensorferry.kv.mirror import Arrival
 from tensorferry.kv.receive import Receive
 
 _J = TypeVar("_J", bound=Job)
@@ -76,9 +77,7 @@ class _Handle(Generic[_J]):
 class Incoming(_Handle[Receive]):
     """A cache on its way into this process's blocks. It is awaitable."""
 
-    def __init__(
-        self, job: Receive, endpoint: object, arrival: Callable[[int | None], None] | None
-    ) -> None:
+    def __init__(self, job: Receive, endpoint: object, arrival: Arrival | None) -> None:
         super().__init__(job, endpoint)
         self._arrival = arrival  # For a mirrored cache. Whatever reveals success calls it first.
 
@@ -88,9 +87,8 @@ class Incoming(_Handle[Receive]):
             self._pass_on()
         return done
 
-    def cancel(self) -> None:
-        """End it now, if it has not ended. Afterwards its blocks are free for other use."""
-        super().cancel()
+    def _end(self, error: TensorferryError) -> None:
+        super()._end(error)
         self._pass_on()
 
     def __await__(self) -> Generator[Any, None, Report]:
@@ -98,9 +96,9 @@ class Incoming(_Handle[Receive]):
         self._pass_on()
         return report
 
-    def _pass_on(self) -> None:
-        if self._arrival and self._pid == os.getpid() and not self._job.refusal:
-            self._arrival(None)
+    def _pass_on(self, layer: int | None = None) -> None:
+        if self._arrival and self._pid == os.getpid():
+            self._arrival(layer, lambda: self._job.refusal)
 
     def wait(self, *, timeout: float | None = 30) -> Report:
         """Returns once every byte is in place. However it ends, nothing writes the blocks again."""
@@ -115,10 +113,9 @@ class Incoming(_Handle[Receive]):
         with self._job.reactor.lock:
             arrival = self._job.layer_arrival(layer)
         self._wait_for(arrival, timeout)
-        if not arrival.result():
+        self._pass_on(layer)
+        if not arrival.result() or (self._arrival and self._job.refusal):
             self._job.future.result()
-        if self._arrival:
-            self._arrival(layer)
 
 
 class Offer(_Handle[Job]):

@@ -60,7 +60,7 @@ class Link:
         Do not change them until the future is done; then, in success or failure, they are free.
         On a GPU, the work that writes them need only be queued, on the current stream or `stream`.
         """
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest)
+        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
         if layer is not None:
             layer = integer("layer", layer, 0, self._geometry.layout.layers - 1)
         timeout = seconds("timeout", timeout)

@@ -18,6 +18,8 @@ from tensorferry.tensors.frameworks import framework_of, view_bits
 if TYPE_CHECKING:
     from tensorferry.kv.selection import Selection
 
+Arrival = Callable[[int | None, Callable[[], object]], None]
+
 
 def needs_mirror(tensors: Any) -> bool:
     for tensor in tensors[:1] if isinstance(tensors, Sequence) else [tensors]:
@@ -75,12 +77,17 @@ class Mirror:
         index, slot = np.divmod(np.arange(start, end), size)
         return tuple(map(self._torch.from_numpy, (selection.blocks[index], slot)))
 
-    def arrival(self, selection: "Selection") -> Callable[[int | None], None]:
-        """What passes a received layer, or with None all of them, on to the device, once."""
+    def arrival(self, selection: "Selection") -> Arrival:
+        """What passes a received layer, or with None all of them, on to the device, once.
+
+        Once `failed` says so it copies nothing, but still waits for another thread's copy.
+        """
         left, lock = set(range(self._layout.layers)), threading.Lock()
 
-        def pass_on(layer: int | None) -> None:
+        def pass_on(layer: int | None, failed: Callable[[], object]) -> None:
             with lock:
+                if failed():
+                    return
                 layers = left.intersection(left if layer is None else [layer])
                 self.to_device(selection, layers)
                 left.difference_update(layers)

@@ -64,7 +64,7 @@ class PrefixCache:
         `block_ids` is the request's block table from token 0.
         """
         blocks, size = self._usable(), self._layout.block_size
-        keys, selection = self._select(tokens, hashes, salt, block_ids, start)
+        keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
         table = selection.blocks
         self._wait_for(stream)
 
@@ -93,7 +93,7 @@ class PrefixCache:
         blocks, size = self._usable(), self._layout.block_size
         if self._memory and self._memory.unwritable:
             raise ValueError(f"Cannot load into this cache, because {self._memory.unwritable}.")
-        keys, selection = self._select(tokens, hashes, salt, block_ids, start)
+        keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
         check_destination(selection, self._layout)
         table, (first, skip) = selection.blocks, divmod(selection.start, size)
         self._wait_for(stream)
@@ -121,12 +121,18 @@ class PrefixCache:
         return self._blocks
 
     def _select(
-        self, tokens: Any, hashes: Hashes | None, salt: str | bytes | None, ids: Any, start: int
+        self,
+        tokens: Any,
+        hashes: Hashes | None,
+        salt: str | bytes | None,
+        ids: Any,
+        start: int,
+        stream: object,
     ) -> tuple[list[str], Selection]:
         assert self._memory
         size, share = self._layout.block_size, prefix_keys.share(self._layout)
-        names = prefix_keys.chain(tokens, hashes, salt, size)
+        names = prefix_keys.chain(tokens, hashes, salt, size, stream)
         end = len(names) * size
         start = min(integer("start", start, 0, MAX_BLOCKS * size), end)
-        selection = select(self._memory.geometry, "-", ids, end, start, None)
+        selection = select(self._memory.geometry, "-", ids, end, start, None, stream)
         return [self._family + name + share for name in names], selection

@@ -31,22 +31,25 @@ def share(layout: KVLayout) -> str:
     return f"/{heads.start}-{heads.stop}"
 
 
-def chain(tokens: Any, hashes: Hashes | None, salt: str | bytes | None, size: int) -> list[str]:
+def chain(
+    tokens: Any, hashes: Hashes | None, salt: str | bytes | None, size: int, stream: object = None
+) -> list[str]:
     """A name for each whole block, which covers the salt and every block up to it."""
     if (tokens is None) == (hashes is None):
         raise TypeError("Pass either tokens or hashes.")
     if not isinstance(salt, str | bytes | None):
         raise TypeError(f"salt must be str, bytes or None, not {type(salt).__name__}.")
     state = digest("tokens" if hashes is None else "hashes", salt)
+    blocks = _token_blocks(tokens, size, stream) if hashes is None else _hash_blocks(hashes)
     names = []
-    for block in _token_blocks(tokens, size) if hashes is None else _hash_blocks(hashes):
+    for block in blocks:
         state = hashlib.sha256(state + block).digest()
         names.append(state[:20].hex())
     return names
 
 
-def _token_blocks(tokens: Any, size: int) -> list[bytes]:
-    ids = on_host(tokens) if framework_of(tokens) else np.asarray(tokens)
+def _token_blocks(tokens: Any, size: int, stream: object) -> list[bytes]:
+    ids = on_host(tokens, stream) if framework_of(tokens) else np.asarray(tokens)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
             f"tokens must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."

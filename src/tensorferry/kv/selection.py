@@ -35,11 +35,12 @@ def select(
     num_tokens: int,
     start: int,
     digest: str | bytes | None,
+    stream: object = None,
 ) -> Selection:
     block_size = geometry.layout.block_size
     end = integer("num_tokens", num_tokens, 0, MAX_BLOCKS * block_size)
     start = integer("start", start, 0, end)
-    table = _table(block_ids, end, geometry)
+    table = _table(block_ids, end, geometry, stream)
     return Selection(check_request_id(request_id), table.tobytes(), start, end, _digest(digest))
 
 
@@ -80,9 +81,9 @@ def _digest(digest: str | bytes | None) -> bytes:
     return data
 
 
-def _table(block_ids: Any, num_tokens: int, geometry: Geometry) -> Numbers:
+def _table(block_ids: Any, num_tokens: int, geometry: Geometry, stream: object) -> Numbers:
     """The entries that cover the tokens. Later ones may be an engine's padding."""
-    ids = on_host(block_ids) if hasattr(block_ids, "__dlpack__") else np.asarray(block_ids)
+    ids = on_host(block_ids, stream) if hasattr(block_ids, "__dlpack__") else np.asarray(block_ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
             f"block_ids must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."

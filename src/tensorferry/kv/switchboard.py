@@ -9,7 +9,7 @@ from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, PeerLost, TensorferryError, Unavailable
 from tensorferry.kv.cache import Memory
 from tensorferry.kv.messages import Hello
-from tensorferry.kv.mirror import Mirror
+from tensorferry.kv.mirror import Arrival, Mirror
 from tensorferry.kv.peer import Consumer, Local, Producer, check_hello
 from tensorferry.kv.receiver import Receiver
 from tensorferry.kv.selection import Selection
@@ -102,7 +102,7 @@ class Switchboard:
     def mirror(self) -> Mirror | None:
         return self._local.memory.mirror
 
-    def arrival(self, selection: Selection) -> Callable[[int | None], None] | None:
+    def arrival(self, selection: Selection) -> Arrival | None:
         return self.mirror.arrival(selection) if self.mirror else None
 
     def pending(self, stream: object) -> Event | None:

@@ -56,7 +56,7 @@ def readable_bits(tensor: Any) -> Bits:
     elif isinstance(tensor, np.generic):
         tensor = np.asarray(tensor)
     elif _is_unresolved(tensor):
-        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = _resolved(tensor)
     try:
         return view_bits(tensor)
     except OtherAccelerator:
@@ -102,6 +102,17 @@ def _framework_of_type(kind: type) -> str | None:
     if "tensorferry" in packages:  # A GPU Buffer, whose values come back as numpy's.
         return "numpy"
     return next((name for name in _CONVERTERS if name in packages), None)
+
+
+def _resolved(tensor: Any) -> Any:
+    """On a GPU its kernel runs on the current stream, which may not be the caller's `stream`."""
+    if not tensor.is_cuda:
+        return tensor.resolve_conj().resolve_neg()
+    wait = importlib.import_module("torch").cuda.synchronize
+    wait(tensor.device)
+    resolved = tensor.resolve_conj().resolve_neg()
+    wait(tensor.device)
+    return resolved
 
 
 def _is_unresolved(tensor: Any) -> bool:
