@@ -19,8 +19,8 @@ from tensorferry import (
     save,
 )
 from tensorferry.cuda.streams import handle_of
+from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.device import current_stream
-from tensorferry.tensors.frameworks import view_bits
 from tests.cuda.machine import Stall, on_gpu, read
 from tests.support import eventually, run_cli
 

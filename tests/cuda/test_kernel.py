@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tensorferry import _native
 from tensorferry.cuda import copies, lanes, staging
+from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.device import walk_over
-from tensorferry.tensors.frameworks import view_bits
 from tests.cuda.machine import Mirrored, count
 from tests.support import random_bits
 

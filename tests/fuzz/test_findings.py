@@ -8,7 +8,7 @@ import pytest
 from tensorferry import Corrupt, KVEndpoint, PagedCache, make_ticket
 from tensorferry.kv.messages import Hello
 from tensorferry.store.values import unpack
-from tensorferry.tensors.codec import BIG_INT, BYTES, COMPLEX, LIST, SCALAR, TENSOR, TEXT
+from tensorferry.tensors.nodes import BIG_INT, BYTES, COMPLEX, LIST, SCALAR, TENSOR, TEXT
 from tensorferry.transfer.session import Exposed
 from tensorferry.transfer.transports.base import PeerRegion
 from tests.fuzz import endpoint

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorferry import KVEndpoint, KVLayout, PagedCache, Unavailable
-from tensorferry.tensors.frameworks import to_numpy
+from tensorferry.tensors.bits import to_numpy
 from tests.kv.sides import LAYOUT, join
 from tests.support import FRAMEWORKS, facts, random_bits
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tensorferry import Corrupt, _native
 from tensorferry.tensors import codec
+from tensorferry.tensors.nodes import MAX_DEPTH
 
 scalars = st.one_of(
     st.none(),
@@ -85,7 +86,7 @@ def test_an_unsupported_object_is_a_type_error_with_its_path(value, message):
 def test_nesting_is_limited_and_cycles_are_refused():
     nested, cycle, doubling = [], [], []
     cycle.append(cycle)
-    for _ in range(codec.MAX_DEPTH - 1):
+    for _ in range(MAX_DEPTH - 1):
         nested, doubling = [nested], [doubling, doubling]
     assert unpacked(packed(nested)) == nested
     for value, cause in (([nested], "nests"), (cycle, "contains itself"), (doubling, "over")):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from tensorferry import Unavailable
+from tensorferry.tensors.aligned import aligned_empty
+from tensorferry.tensors.bits import to_numpy
 from tensorferry.tensors.dtypes import DTYPES, dtype_name, itemsize, numpy_dtype
-from tensorferry.tensors.frameworks import aligned_empty, from_numpy, to_numpy
+from tensorferry.tensors.frameworks import from_numpy
 from tests.support import FRAMEWORKS, eventually, facts, pointer, random_bits
 
 RARE_FLOAT8 = {"float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"}

@@ -17,9 +17,9 @@ from tensorferry.kv.coverage import Box
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.layout import KVLayout, head_range
 from tensorferry.kv.reshard import Route
+from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import itemsize, numpy_dtype
-from tensorferry.tensors.frameworks import view_bits
 from tensorferry.transfer.plan import Numbers, Plan
 
 

@@ -19,9 +19,9 @@ from tensorferry.cuda.streams import (
     mark,
     refuse_capture,
 )
+from tensorferry.tensors.bits import view_bits, writable_bits
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import view_bits, writable_bits
 
 
 class Runtime:

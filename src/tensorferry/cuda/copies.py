@@ -11,9 +11,11 @@ from tensorferry.cuda import staging
 from tensorferry.cuda.driver import load_driver
 from tensorferry.cuda.memory import Buffer
 from tensorferry.cuda.streams import Event, callers_stream, mark
+from tensorferry.tensors.aligned import aligned_empty
+from tensorferry.tensors.bits import readable_bits
 from tensorferry.tensors.device import DeviceArray, walk_over
 from tensorferry.tensors.dtypes import Array, carrier, numpy_dtype
-from tensorferry.tensors.frameworks import aligned_empty, from_device, readable_bits
+from tensorferry.tensors.frameworks import from_device
 
 Pairs = Sequence[tuple[DeviceArray, Array]]  # Of equal sizes; each is taken in row-major order.
 

@@ -11,8 +11,8 @@ import msgspec
 
 from tensorferry.errors import Corrupt
 from tensorferry.files.mapping import file_size
+from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.dtypes import DTYPES
-from tensorferry.tensors.frameworks import ALIGNMENT
 
 MAX_HEADER = 100_000_000
 METADATA = "__metadata__"

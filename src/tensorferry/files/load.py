@@ -18,8 +18,9 @@ from tensorferry.files.checkpoint import find_checkpoint
 from tensorferry.files.header import Header, TensorInfo, read_header
 from tensorferry.files.mapping import PathLike, map_private, open_regular, user_path
 from tensorferry.tensors import accelerators
+from tensorferry.tensors.aligned import aligned_copy, aligned_empty
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier
-from tensorferry.tensors.frameworks import aligned_copy, aligned_empty, converter
+from tensorferry.tensors.frameworks import converter
 
 # A network mount is bound by its latency, so there are more readers than cores.
 _READERS = 16

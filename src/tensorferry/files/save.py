@@ -11,9 +11,10 @@ from tensorferry.cuda import copies, staging
 from tensorferry.files.atomic import replacing
 from tensorferry.files.header import CODES, METADATA, TensorInfo, encode_header
 from tensorferry.files.mapping import PathLike, user_path
+from tensorferry.tensors.aligned import ALIGNMENT
+from tensorferry.tensors.bits import readable_bits
 from tensorferry.tensors.device import DeviceArray, walk_over
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import ALIGNMENT, readable_bits
 
 _CHUNK_BYTES = 4 << 20  # The most of a strided tensor that is copied at once.
 

@@ -28,9 +28,10 @@ from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.link import Link
 from tensorferry.kv.prefix import PrefixCache
 from tensorferry.kv.selection import check_destination, select
+from tensorferry.tensors.bits import to_numpy, view_bits
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import from_numpy, to_numpy, view_bits
+from tensorferry.tensors.frameworks import from_numpy
 
 __all__ = ["SendingCache", "layout_of", "received_cache", "save_cache", "stored_cache"]
 

@@ -11,8 +11,9 @@ from tensorferry.kv.selection import check_request_id
 from tensorferry.store import calls
 from tensorferry.store.client import Store, run_on
 from tensorferry.store.values import Source, unpack
+from tensorferry.tensors.bits import readable_bits
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import framework_of, from_numpy, readable_bits
+from tensorferry.tensors.frameworks import framework_of, from_numpy
 
 _PREFIX = "kvbuffer/"
 

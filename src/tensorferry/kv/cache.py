@@ -15,16 +15,11 @@ from tensorferry.cuda.streams import Event, Stream, callers_stream, mark
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
 from tensorferry.kv.mirror import Mirror, needs_mirror
 from tensorferry.tensors.accelerators import check_device, is_host, to_device
+from tensorferry.tensors.aligned import ALIGNMENT
+from tensorferry.tensors.bits import Bits, is_read_only, overlaps_itself, view_bits
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
-from tensorferry.tensors.frameworks import (
-    ALIGNMENT,
-    Bits,
-    converter,
-    is_read_only,
-    overlaps_itself,
-    view_bits,
-)
+from tensorferry.tensors.frameworks import converter
 from tensorferry.transfer import shared_memory
 from tensorferry.transfer.regions import Regions, locate
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from tensorferry.errors import Unavailable
 from tensorferry.kv.layout import KVLayout
+from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.dlpack import OtherAccelerator
-from tensorferry.tensors.frameworks import framework_of, view_bits
+from tensorferry.tensors.frameworks import framework_of
 
 if TYPE_CHECKING:
     from tensorferry.kv.selection import Selection

@@ -16,7 +16,9 @@ from tensorferry.queue.checks import check_rows
 from tensorferry.queue.link import Link, links
 from tensorferry.queue.protocol import Label
 from tensorferry.store.client import Store
-from tensorferry.tensors.frameworks import aligned_empty, framework_of, from_numpy, to_numpy
+from tensorferry.tensors.aligned import aligned_empty
+from tensorferry.tensors.bits import to_numpy
+from tensorferry.tensors.frameworks import framework_of, from_numpy
 
 
 class _Rows:

@@ -16,8 +16,9 @@ import numpy as np
 
 from tensorferry.queue.protocol import Column
 from tensorferry.store.values import Source, unpack
+from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.codec import Encoded, encode
-from tensorferry.tensors.frameworks import ALIGNMENT, framework_of, from_numpy
+from tensorferry.tensors.frameworks import framework_of, from_numpy
 
 # One row keeps its whole pack alive, and a remote reader fetches all of it.
 PACK_ROWS = 128

@@ -19,7 +19,7 @@ from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps
 from tensorferry.store.values import Source
 from tensorferry.tensors import codec
-from tensorferry.tensors.frameworks import ALIGNMENT, aligned_empty
+from tensorferry.tensors.aligned import ALIGNMENT, aligned_empty
 from tensorferry.transfer.plan import Numbers
 from tensorferry.transfer.reactor import log
 from tensorferry.transfer.regions import region_table

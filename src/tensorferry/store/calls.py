@@ -11,14 +11,16 @@ from tensorferry import _native
 from tensorferry.arguments import seconds
 from tensorferry.errors import Missing
 from tensorferry.store import protocol
+from tensorferry.store.filling import Filling
 from tensorferry.store.gpu import GpuValues, has_gpu_tensors
 from tensorferry.store.protocol import check_keys
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Stream
-from tensorferry.store.values import Filling, Source, unpack
+from tensorferry.store.values import Source, unpack
+from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.codec import Encoded, encode
 from tensorferry.tensors.dtypes import Array, carrier
-from tensorferry.tensors.frameworks import aligned_empty, converter
+from tensorferry.tensors.frameworks import converter
 
 _T = TypeVar("_T")
 _MAY_WAIT = 1 << 62  # As a Copy's size: any copy with a GPU may wait, so it stays off a loop.

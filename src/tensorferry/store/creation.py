@@ -13,9 +13,10 @@ from tensorferry.store import protocol
 from tensorferry.store.calls import next_id, releasing, write
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Steps
+from tensorferry.tensors.aligned import ALIGNMENT, aligned_empty
 from tensorferry.tensors.codec import Blank, Encoded, blank_header
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
-from tensorferry.tensors.frameworks import ALIGNMENT, aligned_empty, converter
+from tensorferry.tensors.frameworks import converter
 
 
 class Creation:

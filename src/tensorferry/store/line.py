@@ -12,8 +12,8 @@ import numpy as np
 from tensorferry import _native
 from tensorferry.errors import PeerLost, TensorferryError, Timeout
 from tensorferry.store.protocol import Release, Reply, Request, Upload
+from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import Array
-from tensorferry.tensors.frameworks import aligned_empty
 from tensorferry.transfer.plan import Pieces, Plan
 from tensorferry.transfer.regions import Regions, locate
 from tensorferry.transfer.session import Reader

@@ -1,91 +1,17 @@
-"""Tensors in and out of numpy, torch, JAX and Paddle. A framework is imported only on demand."""
+"""Tensors out: arrays as numpy, torch, JAX or Paddle. A framework is imported only on demand."""
 
 import functools
 import importlib
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tensorferry._native import address_of, make_capsule
-from tensorferry.errors import CudaError, Unavailable
-from tensorferry.tensors import accelerators
-from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dlpack import Exporter, OtherAccelerator, import_array
+from tensorferry.errors import Unavailable
+from tensorferry.tensors.aligned import ALIGNMENT, aligned_copy
+from tensorferry.tensors.dlpack import Exporter
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
-
-ALIGNMENT = 64  # JAX copies whatever is less aligned.
-
-
-class Bits(NamedTuple):
-    """A tensor in a form that needs no ml_dtypes: a host `array` has the dtype's carrier."""
-
-    array: Array | DeviceArray
-    dtype: str
-
-
-class HostBits(NamedTuple):
-    array: Array
-    dtype: str
-
-
-def to_numpy(tensor: Any) -> Array:
-    """A view of the tensor's memory, with its strides, that keeps the memory alive."""
-    array, dtype = view_bits(tensor)
-    return _on_host(array).view(numpy_dtype(dtype))
-
-
-def to_bits(tensor: Any) -> HostBits:
-    """`readable_bits`, for a caller that cannot take a CUDA tensor."""
-    array, dtype = readable_bits(tensor)
-    return HostBits(_on_host(array), dtype)
-
-
-def _on_host(array: Array | DeviceArray) -> Array:
-    if isinstance(array, DeviceArray):
-        raise ValueError("This tensor is on a GPU, and one in host memory is needed here.")
-    return array
-
-
-def readable_bits(tensor: Any) -> Bits:
-    """The tensor's values, for reading: a view, unless only a copy can show them."""
-    if isinstance(tensor, np.ndarray):
-        if not tensor.dtype.isnative:
-            tensor = tensor.astype(tensor.dtype.newbyteorder("="))
-    elif isinstance(tensor, np.generic):
-        tensor = np.asarray(tensor)
-    elif _is_unresolved(tensor):
-        tensor = _resolved(tensor)
-    try:
-        return view_bits(tensor)
-    except OtherAccelerator:
-        return view_bits(accelerators.to_host(tensor, framework_of(tensor)))
-
-
-def writable_bits(tensor: Any) -> Bits:
-    """A view through which each of the tensor's elements can be written."""
-    if framework_of(tensor) == "jax":
-        raise ValueError("it is read-only.")
-    bits = view_bits(tensor)
-    if is_read_only(bits.array):
-        raise ValueError("it is read-only.")
-    if overlaps_itself(bits.array):
-        raise ValueError("its elements overlap in memory.")
-    return bits
-
-
-def is_read_only(array: Array | DeviceArray) -> bool:
-    return isinstance(array, np.ndarray) and not array.flags.writeable
-
-
-def overlaps_itself(array: Array | DeviceArray) -> bool:
-    spanned = array.itemsize
-    for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if count > 1 and stride < spanned and array.size:
-            return True
-        spanned += stride * (count - 1)
-    return False
 
 
 def framework_of(value: object) -> str | None:
@@ -102,45 +28,6 @@ def _framework_of_type(kind: type) -> str | None:
     if "tensorferry" in packages:  # A GPU Buffer, whose values come back as numpy's.
         return "numpy"
     return next((name for name in _CONVERTERS if name in packages), None)
-
-
-def _resolved(tensor: Any) -> Any:
-    """On a GPU its kernel runs on the current stream, which may not be the caller's `stream`."""
-    if not tensor.is_cuda:
-        return tensor.resolve_conj().resolve_neg()
-    wait = importlib.import_module("torch").cuda.synchronize
-    wait(tensor.device)
-    resolved = tensor.resolve_conj().resolve_neg()
-    wait(tensor.device)
-    return resolved
-
-
-def _is_unresolved(tensor: Any) -> bool:
-    """Whether torch has yet to apply a conjugation or a negation to it."""
-    return hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj())
-
-
-def view_bits(tensor: Any) -> Bits:
-    """The tensor's own memory, on the host or a CUDA GPU."""
-    if isinstance(tensor, np.ndarray):
-        dtype = dtype_name(tensor.dtype)
-        return Bits(np.asarray(tensor).view(carrier(dtype)), dtype)
-    if not hasattr(tensor, "__dlpack__"):
-        raise TypeError(
-            f"Expected a numpy, torch, JAX or Paddle tensor, not {type(tensor).__name__}."
-        )
-    if _is_unresolved(tensor):
-        raise ValueError(
-            "This tensor's memory does not hold its values yet. "
-            "Call .resolve_conj().resolve_neg() on it first."
-        )
-    try:
-        plain = tensor.detach() if getattr(tensor, "requires_grad", 0) else tensor
-        return Bits(*import_array(plain, framework_of(tensor)))
-    except CudaError:
-        raise
-    except (BufferError, RuntimeError) as error:  # Sparse or quantised, for example.
-        raise TypeError(f"This tensor is not plain strided memory: {error}") from error
 
 
 def from_numpy(array: Array, framework: str) -> Any:
@@ -177,19 +64,6 @@ def from_device(buffer: object, dtype: str, framework: str) -> Any:
         raise Unavailable(
             f"{framework} cannot view GPU memory ({error}). Install its CUDA build."
         ) from error
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An uninitialised array that every framework can view."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
-
-
-def aligned_copy(array: Array) -> Array:
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
 
 
 def _axis_order(array: Array) -> list[int]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorferry.kv.prefix_keys import digest
-from tensorferry.tensors.frameworks import to_bits
+from tensorferry.tensors.bits import to_bits
 
 
 def block_hashes(request: Any, size: int) -> list[bytes]:

@@ -1,0 +1,163 @@
+"""From bytes to a value. Whatever breaks the format is Corrupt."""
+
+import functools
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tensorferry.errors import Corrupt
+from tensorferry.tensors.aligned import ALIGNMENT
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier, itemsize, numpy_dtype
+from tensorferry.tensors.nodes import (
+    BIG_INT,
+    BYTES,
+    COMPLEX,
+    DICT,
+    LIST,
+    MAGIC,
+    MAPPINGS,
+    MAX_DEPTH,
+    ORDERED_DICT,
+    PREFIX,
+    SCALAR,
+    SEQUENCES,
+    TENSOR,
+    TEXT,
+    TUPLE,
+)
+
+_TENSOR_NODE = bytes([0x95, TENSOR])  # How msgpack starts one.
+_CONTAINERS: dict[int, type] = {LIST: list, TUPLE: tuple, DICT: dict, ORDERED_DICT: OrderedDict}
+_FIELDS = {
+    BYTES: (int, int),
+    TEXT: (bytes,),
+    BIG_INT: (bytes,),
+    COMPLEX: (float, float),
+    SCALAR: (str, bytes),
+}
+_FRAMEWORKS = "numpy", "torch", "jax", "paddle"
+_MAX_AXES = 64
+_unpack = msgspec.msgpack.Decoder().decode
+
+
+class Frame(msgspec.Struct, gc=False):
+    """A tensor within an encoded value."""
+
+    offset: int
+    dtype: str
+    shape: list[int]
+    framework: str
+
+    def view(self, memory: Any) -> Array:
+        """Its bits, in the value's memory or a copy of that."""
+        try:
+            return np.ndarray(self.shape, carrier(self.dtype), memory, self.offset)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise _malformed(error) from None
+
+
+def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
+    """The value in a buffer. Tensors are whatever `make_tensor` returns."""
+    view = memoryview(memory)
+    if lone := lone_tensor(view[:ALIGNMENT].tobytes()):
+        return make_tensor(lone)
+    return _map_frames(_parse(view), make_tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def lone_tensor(start: bytes) -> Frame | None:
+    """The usual value is one tensor, whose whole header is in its first 64 bytes and repeats."""
+    if start[PREFIX.size : PREFIX.size + 2] != _TENSOR_NODE:
+        return None
+    fits = PREFIX.size + PREFIX.unpack_from(start)[1] <= len(start)
+    return _parse(memoryview(start)) if fits else None
+
+
+def _parse(view: memoryview) -> Any:
+    """The value, with a Frame for each tensor."""
+    try:
+        magic, length = PREFIX.unpack_from(view)
+        if magic != MAGIC:
+            raise ValueError("it is not in format 1")
+        end = PREFIX.size + length
+        return _Decoder(view, end + -end % ALIGNMENT).value(_unpack(view[PREFIX.size : end]), 0)
+    except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise _malformed(error) from None
+
+
+def _map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
+    kind = type(value)
+    if kind is Frame:
+        return change(value)
+    if kind in SEQUENCES:
+        return kind([_map_frames(item, change) for item in value])
+    if kind in MAPPINGS:
+        return kind((key, _map_frames(item, change)) for key, item in value.items())
+    return value
+
+
+def _malformed(error: Exception) -> Corrupt:
+    return Corrupt(f"A stored value is malformed: {error}.")
+
+
+class _Decoder:
+    """Trusts nothing: each node must have just the fields that the encoder gives its kind."""
+
+    def __init__(self, view: memoryview, data: int) -> None:
+        self._view, self._data = view, data
+        self._room = len(view) - data  # Or a few nodes could copy the same bytes without end.
+
+    def value(self, node: Any, depth: int) -> Any:
+        if type(node) is not list:
+            if isinstance(node, int | float | str | bytes | None):
+                return node
+            raise ValueError(f"it has a {type(node).__name__} in its header")
+        tag, *fields = node
+        if tag == TENSOR:
+            return self._frame(*fields)
+        if depth >= MAX_DEPTH + 2 * (tag not in _CONTAINERS):
+            raise ValueError("it nests too deeply")
+        items = [self.value(field, depth + 1) for field in fields]
+        if tag in (LIST, TUPLE):
+            return items if tag == LIST else tuple(items)
+        if tag in (DICT, ORDERED_DICT):
+            return _CONTAINERS[tag](zip(items[::2], items[1::2], strict=True))
+        if tuple(map(type, items)) != _FIELDS.get(tag):
+            raise ValueError(f"it has a node with an unknown tag or wrong fields (tag {tag!r})")
+        if tag == BYTES:
+            return self._bytes(*items)
+        if tag == TEXT:
+            return items[0].decode(errors="surrogatepass")
+        if tag == BIG_INT:
+            return int.from_bytes(items[0], "little", signed=True)
+        if tag == COMPLEX:
+            return complex(*items)
+        if items[0] not in DTYPES or len(items[1]) != itemsize(items[0]):
+            raise ValueError("a scalar has an unknown dtype, or the wrong size")
+        return np.frombuffer(items[1], numpy_dtype(items[0]))[0]
+
+    def _frame(self, offset: Any, dtype: Any, shape: Any, framework: Any) -> Frame:
+        if dtype not in DTYPES or framework not in _FRAMEWORKS:
+            raise ValueError("a tensor has an unknown dtype or framework")
+        if type(shape) is not list or len(shape) > _MAX_AXES:
+            raise ValueError("a tensor has no shape, or too many axes")
+        extent = itemsize(dtype)
+        for number in (offset, *shape):
+            if type(number) is not int or number < 0:
+                raise ValueError("a tensor's offset or shape is not a count")
+        for length in shape:
+            extent *= length or 1
+        # numpy checks that a view fits its buffer, but with a sum that can overflow.
+        if offset % ALIGNMENT or (offset + extent) >> 62:
+            raise ValueError("a tensor is misplaced, or its size overflows")
+        return Frame(self._data + offset, dtype, shape, framework)
+
+    def _bytes(self, offset: int, nbytes: int) -> bytes:
+        start, self._room = self._data + offset, self._room - nbytes
+        if min(offset, nbytes, self._room) < 0 or start + nbytes > len(self._view):
+            raise ValueError("bytes lie outside it, or overlap")
+        return self._view[start : start + nbytes].tobytes()
