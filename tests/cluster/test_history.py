@@ -1,4 +1,4 @@
-"""Seeded calls from every node at once, checked against the guarantees in docs/cluster.md."""
+"""Seeded calls from every node at once, checked against docs/guarantees.md."""
 
 import collections
 import random

@@ -1,4 +1,4 @@
-"""A node's part in a cluster. docs/cluster.md has the guarantees.
+"""A node's part in a cluster. docs/guarantees.md has the guarantees.
 
 `directory` and its script speak to Valkey. `member` is the one thread that uses them, so a node
 applies its changes in the directory's own order. `holdings` keeps the node's contents and the
