@@ -1,6 +1,7 @@
 """Hosts on this machine: network namespaces of their own, joined by a cable or a switch."""
 
 import contextlib
+import pathlib
 import subprocess
 
 import pytest
@@ -56,6 +57,16 @@ class Host:
         chains = [("input", "saddr"), ("output", "daddr")][: 1 if arrivals_only else 2]
         rules = [chain.format(*each, addresses) for each in chains]
         self.run("nft", "-f", "-", lines=["table ip partition {", *rules, "}"])
+
+    def block_port(self, port):
+        """Drop what this host sends from that TCP port."""
+        chain = f"chain output {{ type filter hook output priority 0; tcp sport {port} drop; }}"
+        self.run("nft", "-f", "-", lines=["table ip partition {", chain, "}"])
+
+    def has_unsent(self, port):
+        """Whether a connection from that port holds bytes that its peer has not acknowledged."""
+        rows = map(str.split, pathlib.Path(f"/proc/{self.pid}/net/tcp").read_text().splitlines())
+        return any(row[1].endswith(f":{port:04X}") and int(row[4][:8], 16) for row in rows)
 
     def unblock(self):
         self.run("nft", "-f", "-", lines=["flush ruleset"])

@@ -5,8 +5,11 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
 
 import pytest
+from msgspec import msgpack
+from valkey import Valkey
 
 from tensorferry import Missing, Store, Unavailable
 from tests.cluster.rig import PASSWORD, soon
@@ -116,6 +119,48 @@ def test_a_directory_that_restarts_from_an_old_snapshot_loses_nothing(cluster):
     cluster.settle()
     for store in cluster.stores:
         assert store.mget(["replaced", "added", "deleted"], default=None) == ["new", "new", None]
+
+
+def test_a_delete_that_is_heard_just_before_the_directory_dies_holds(cluster):
+    a, b, _ = cluster.nodes
+    a.store.mset(["deleted", "kept"], [1, 2])
+    *_, port = (
+        int(each["addr"].rpartition(":")[2])
+        for each in cluster.directory.client.client_list(_type="normal")
+        if each["addr"].startswith(f"{a.host.address}:")
+    )
+    # While its heartbeat is unanswered, a node hears notices but does not act on them.
+    a.host.block_port(port)
+    eventually(lambda: a.host.has_unsent(port))
+    assert b.store.delete("deleted") == 1
+    cluster.directory.client.ping()  # The notice has left by now.
+    cluster.directory.kill()
+    cluster.mend()
+    for store in cluster.stores:
+        assert store.keys() == ["kept"]
+
+
+@pytest.mark.parametrize("step", [("hold", []), ("held", "0")], ids=["hold", "held"])
+def test_a_node_is_awaited_for_as_long_as_it_goes_on_announcing(cluster, closing, step):
+    """It plays two nodes, in a database of their own, and watches the wait's time limit."""
+    script = files("tensorferry.store.cluster").joinpath("directory.lua").read_bytes()
+    path, awaited = f"{cluster.folder}/directory", "tensorferry:1:awaited"
+    server = closing(Valkey(unix_socket_path=path, password=PASSWORD, db=9, socket_timeout=30))
+    quick, slow = "a" * 16, "b" * 16
+
+    def run(node, operation, *args):
+        return msgpack.decode(server.eval(script, 0, operation, node, node, msgpack.encode(args)))
+
+    server.flushdb()
+    assert run(quick, "join", "quick:1", "run", [quick, slow])[0] == "new"
+    assert run(slow, "join", "slow:1", "run", [quick, slow])[0] == "new"
+    assert run(quick, "settle", "run", []) == 1
+    assert server.persist(awaited)
+    run(quick, *step)
+    assert server.pttl(awaited) == -1
+    run(slow, *step)
+    assert server.pttl(awaited) > 0  # The wait has begun afresh.
+    assert run(slow, "settle", "run", []) == 0
 
 
 def test_a_partitioned_node_serves_nothing_old_and_catches_up(cluster):
