@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/verbs/*)
 
-.PHONY: test test-slow soak test-install lint demo bench bench-kv bench-store bench-files clean
+.PHONY: test test-slow test-install lint demo bench bench-kv bench-store bench-files clean
 .NOTPARALLEL:
 
 test: lint
@@ -24,9 +24,6 @@ demo: $(VENV)/.demo
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m 'slow and not rdma' $(ARGS)
-
-soak: $(VENV)/.test
-	SOAK_SECONDS=600 $(BIN)/pytest -m 'slow or not slow' -s tests/soak $(ARGS)
 
 test-install: $(VENV)/.test
 	$(BIN)/pytest -m install

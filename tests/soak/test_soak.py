@@ -1,149 +1,135 @@
-"""Hand-offs, store calls and queue traffic, while processes are killed and stopped at random."""
+"""Hand-offs, store calls and queue traffic, while processes are killed and stopped at random.
+
+SOAK_SECONDS and SOAK_SEED change a run. The test's folder keeps each process's log, and the blows.
+"""
 
 import os
-import random
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
 
-from tensorferry import Queue, Store
-from tests.soak.actors import flushed_serials
-from tests.support import ROOT, eventually, usage
+from tensorferry.transfer.tls import CERT, KEY
+from tests.cluster.rig import SERVER
+from tests.rdma.conftest import soft_roce  # noqa: F401
+from tests.soak.actor import PATIENCE
+from tests.soak.clients import Engine
+from tests.soak.handoffs import Decode, Prefill
+from tests.soak.keys import UNWRITTEN, Storer, judge
+from tests.soak.rows import Consumer, Producer
+from tests.soak.sites import Site
+from tests.soak.stage import Stage
+from tests.transfer import certificates
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
-PATIENCE = 90  # For all to be working again, once left in peace.
 
-# The first of each kind is only ever stopped, so that a leak in it has the whole run to show.
-CAST = [
-    *(("Prefill", each) for each in ("tcp", "shm", "process")),
-    *(("Decode", each) for each in ("shm", "tcp", "process")),
-    *(("Storer", each) for each in ("shm", "tcp", "shm")),
-    *(("Producer", each) for each in ("tcp", "shm")),
-    *(("Consumer", each) for each in ("shm", "tcp")),
-]
+pytestmark = pytest.mark.timeout(SECONDS + 5 * PATIENCE)
 
 
-class Process:
-    def __init__(self, folder, name, command):
-        self.name, self._command = name, [sys.executable, "-m", *map(str, command)]
-        self._log, self._steps = folder / f"{name}.log", folder / f"{name}.steps"
-        self._steps.touch()
-        self.resume_at = None
-        self.start()
+@pytest.fixture
+def make_stage(tmp_path_factory, closing):
+    def make(**options):
+        stage = Stage(tmp_path_factory.mktemp("soak"), SEED, **options)
+        closing(stage.stack)
+        return stage
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait(30)
-
-    def start(self):
-        with self._log.open("a") as log:
-            env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            self.process = subprocess.Popen(
-                self._command, cwd=ROOT, env=env, stdout=log, stderr=log
-            )
-
-    def restart(self):
-        self.check()
-        self.__exit__()
-        self.resume_at = None
-        self.start()
-
-    def pause(self, seconds):
-        self.process.send_signal(signal.SIGSTOP)
-        self.resume_at = time.monotonic() + seconds
-
-    def check(self, *, resume=False):
-        assert self.process.poll() is None, f"{self.name} died:\n{self._log.read_text()[-3000:]}"
-        if self.resume_at and (resume or time.monotonic() > self.resume_at):
-            self.process.send_signal(signal.SIGCONT)
-            self.resume_at = None
-
-    def successes(self):
-        return self._steps.read_text().count("+")
+    return make
 
 
-def shake(draw, everyone, mortal, seconds):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        time.sleep(draw.uniform(0, 0.6))
-        if (victim := draw.choice(everyone + everyone[:1])) in mortal and draw.random() < 0.6:
-            victim.restart()
-        else:
-            victim.pause(draw.uniform(0.01, 1.5))
-        for each in everyone:
-            each.check()
+@pytest.fixture
+def tls(tmp_path):
+    return dict(zip((CERT, KEY), certificates.make(tmp_path, "soak"), strict=True))
 
 
-def await_progress(node, actors):
-    """Fails if any hangs."""
-    before, deadline = {actor: actor.successes() for actor in actors}, time.monotonic() + PATIENCE
-    while stuck := [actor.name for actor in actors if actor.successes() < before[actor] + 3]:
-        assert time.monotonic() < deadline, f"no progress by {stuck}"
-        for each in (node, *actors):
-            each.check(resume=True)
-        time.sleep(0.1)
+def add_line(stage, name, transport, survivor, ranks=(1, 1), nics=(None, None), **options):
+    """A prefill and a decode worker. If their ranks differ, so do their blocks."""
+    line, block_sizes = f"{name}{len(stage.actors)}", (16, 16 if ranks[0] == ranks[1] else 8)
+    for kind, count, size, own in zip((Prefill, Decode), ranks, block_sizes, nics, strict=True):
+        options |= {"ranks": [stage.address() for _ in range(count)], "block_size": size}
+        options |= {"line": line, "transport": transport, "nics": own}
+        stage.add(kind, line, survives=kind is survivor, **options)
 
 
-def least_usage(processes):
-    """The least of several looks, since calls under way hold a little of everything."""
-    looks = []
-    for _ in range(10):
-        looks.append([usage(each.process.pid) for each in processes])
-        time.sleep(0.05)
-    return {p.name: list(map(min, *seen)) for p, *seen in zip(processes, *looks, strict=True)}
+def add_clients(site, kinds):
+    for kind, (surviving, *others) in kinds.items():
+        site.add(kind, surviving, survives=True)
+        for transport in others:
+            site.add(kind, transport)
 
 
-def lines(folder, pattern):
-    return {line for path in folder.glob(pattern) for line in path.read_text().splitlines()}
+def soak(stage, *sites):
+    stage.run(SECONDS)
+    for site in sites:
+        site.check_rows()
+    stage.check_logs()
+    while stage.actors:
+        stage.actors[-1].tend()
+        stage.actors.pop().close()
+    for site in sites:
+        site.check_keys_and_room()
+    stage.check_logs()
+
+
+CLIENTS = {
+    Storer: ["shm", "tcp"],
+    Engine: ["tcp", "shm"],
+    Producer: ["tcp", "shm"],
+    Consumer: ["shm", "tcp"],
+}
+
+
+def test_one_node(make_stage, tls):
+    stage = make_stage(rest=0.14, pace=0.3, pauses=[1])
+    site = Site(stage, "alone", env={})
+    add_clients(site, CLIENTS)
+    add_line(stage, "shm", "shm", Decode)
+    add_line(stage, "process", "process", Prefill)
+    add_line(stage, "tcp", "tcp", Prefill, ranks=(2, 1))
+    add_line(stage, "tls", "tcp", Decode, env=tls)
+    soak(stage, site)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(SECONDS + 6 * PATIENCE)
-def test_no_wrong_byte_hang_loss_or_leak(closing, tmp_path):
-    draw, address = random.Random(SEED), tmp_path / "node"
-    serve = "serve", "--listen", address, "--capacity", "48MiB", "--dir", tmp_path / "disk"
-    node = closing(Process(tmp_path, "node", ["tensorferry", *serve]))
-    eventually(address.exists, PATIENCE)
-    store = closing(Store(address))
-    queue = Queue(store, "soak", tasks=["train"], max_bytes="4MiB", max_tries=10_000)
-    store.flush()
-    actors, survivors = [], {}
-    for number, (kind, transport) in enumerate(CAST):
-        name = f"{kind.lower()}{number}"
-        command = "tests.soak.actors", kind, tmp_path, name, draw.random(), transport
-        actors.append(closing(Process(tmp_path, name, command)))
-        survivors.setdefault(kind, actors[-1])
-    mortal = [actor for actor in actors if actor not in survivors.values()]
-    await_progress(node, actors)
+@pytest.mark.skipif(not SERVER, reason="needs a directory server: run tools/install-directory")
+def test_everything(make_stage, tls):
+    """Some pauses outlast a lease, and a dial. The seed picks which site has TLS."""
+    stage = make_stage(rest=0.25, pace=0.45, pauses=[1.5] * 9 + [12])
+    alone = Site(stage, "alone", env={} if SEED % 2 else tls)
+    cluster = Site(stage, "cluster", nodes=3, env=tls if SEED % 2 else {})
+    add_clients(alone, {kind: transports[::-1] for kind, transports in CLIENTS.items()})
+    add_clients(cluster, CLIENTS)
+    for survivor, ranks in ((Prefill, (1, 2)), (Decode, (4, 2))):
+        add_line(stage, "shm", "shm", survivor, ranks)
+        add_line(stage, "process", "process", survivor)
+        add_line(stage, "tcp", "tcp", survivor, ranks[::-1])
+        add_line(stage, "tls", "tcp", survivor, env=tls)
+    soak(stage, alone, cluster)
 
-    def third(killed, measured):
-        shake(draw, [node, *actors], killed, SECONDS / 3)
-        await_progress(node, actors)
-        return least_usage(measured)
 
-    before = third([node, *mortal], survivors.values())
-    before |= third([node, *mortal], [node])
-    after = third(mortal, [node, *survivors.values()])
-    print({actor.name: actor.successes() for actor in actors}, before, after)
-    for name, (descriptors, threads, memory) in before.items():
-        limits = descriptors + 8, threads + 4, memory + (16 << 20)
-        assert all(now <= limit for now, limit in zip(after[name], limits, strict=True)), name
+@pytest.mark.rdma
+@pytest.mark.usefixtures("soft_roce")
+def test_rdma(make_stage):
+    """Hand-offs alone, since a process takes seconds to start under emulation."""
+    stage = make_stage(rest=0.4, pace=4, pauses=[3])
+    for survivor in (Prefill, Decode):
+        add_line(stage, "rdma", "rdma", survivor, nics=(["rxe0"], ["rxe1"]), slowness=10)
+    soak(stage)
 
-    (tmp_path / "no more rows").touch()
-    await_progress(node, [actor for actor in actors if actor.name.startswith("producer")])
-    eventually(lambda: queue.stats()["rows"] == 0, PATIENCE)
-    put = lines(tmp_path, "*.put")
-    assert put
-    assert not put - lines(tmp_path, "*.taken")
-    for path in tmp_path.glob("*.flushed"):
-        for key, serial in flushed_serials(path).items():
-            assert store.get(key)[1] >= serial
-    for each in (node, *actors):
-        each.check()
+
+@pytest.mark.parametrize(
+    ("serials", "changes", "lives", "is_right"),
+    [
+        ([5, 5], {}, {"node0": 1}, True),
+        ([3, 3], {}, {"node0": 1}, False),
+        ([None, None], {}, {"node0": 1}, False),
+        ([7, 5], {"doubt": 0}, {"node0": 1}, False),
+        ([3, 5], {}, {"node0": 2}, True),
+        ([2, 2], {}, {"node0": 2}, False),
+        ([None, None], {"flushed": 5}, {"node0": 2}, False),
+        ([None, None], {"lives": {"node0": 1, "directory": 1}}, {"node0": 2, "directory": 1}, True),
+        ([3, 3], {"lives": {"node0": 1, "directory": 1}}, {"node0": 2, "directory": 1}, False),
+        ([3, 3], {"lives": {"node0": 1, "directory": 1}}, {"node0": 2, "directory": 2}, True),
+    ],
+)
+def test_the_judge_tells_a_lost_stale_or_torn_value(serials, changes, lives, is_right):
+    claim = UNWRITTEN | {"serial": 5, "deleted": False, "flushed": 3, "lives": {"node0": 1}}
+    assert judge(serials, claim | changes, is_current=True, lives=lives, node=0) == is_right
