@@ -13,7 +13,7 @@ from tensorferry.transfer.reactor import log
 from tensorferry.transfer.tls import CA, CERT, Tls
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
-PROTOCOL = 1
+PROTOCOL = 2
 _FRAME_LIMIT = 1024  # All that a stranger can make us hold.
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Numbers = NDArray[np.int64]
+_ZERO = np.zeros(1, np.int64)
 
 
 class Pieces(NamedTuple):
@@ -24,6 +25,12 @@ class Pieces(NamedTuple):
     rows: Numbers
     loops: tuple[tuple[int, int], ...]
     run: int
+
+
+def runs(nbytes: int, offsets: ArrayLike = _ZERO, region: int = 0) -> Pieces:
+    """`nbytes` at each of the offsets within one region."""
+    regions = np.array([region], np.int64) if region else _ZERO
+    return Pieces(regions, _ZERO, np.ascontiguousarray(offsets, np.int64), (), nbytes)
 
 
 class Plan(NamedTuple):

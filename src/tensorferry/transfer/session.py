@@ -8,19 +8,17 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
-import numpy as np
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
-from tensorferry.transfer.plan import Pieces, Plan
-from tensorferry.transfer.regions import Place, Regions, locate
+from tensorferry.transfer.plan import Plan, runs
+from tensorferry.transfer.regions import Regions
 from tensorferry.transfer.transports import TRANSPORTS, transports
 from tensorferry.transfer.transports.base import PeerRegion, Puller, Server
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
-_ZERO = np.zeros(1, np.int64)
 _DIRECT = "cuda-ipc"  # Every other transport stages GPU memory.
 _UNENCRYPTED = "TLS is on, and RDMA is not encrypted; demand transport='rdma' to use it anyway"
 
@@ -87,25 +85,17 @@ class Reader:
         except BaseException:
             self.close()
             raise
-        self._hold_region = np.array([len(exposed.regions) - 1], np.int64)
-        self._seen = np.empty(MAX_HOLDS, np.int64)
-        self._seen_regions, _ = locate([self._seen])
+        self._hold_region = len(exposed.regions) - 1
 
     def read(self, plan: Plan, into: Regions, gate: _native.Gate, holds: Sequence[int]) -> bool:
         """Copy the plan's bytes. They are whole and right only if this returns True.
 
         False means that the gate was closed or a hold was revoked.
         """
-        self._puller.pull(plan.source, into.resolve(plan.destination), gate)
-        _native.fence()  # The holds must be looked at after the bytes.
-        slots = np.array([hold % MAX_HOLDS * 8 for hold in holds], np.int64)
-        seen = [Pieces(_ZERO, _ZERO, _ZERO, (), slots.nbytes)]
-        self._puller.pull(
-            [Pieces(self._hold_region, _ZERO, slots, (), 8)],
-            Place(_native.Walk(self._seen_regions.table, seen)),
-            gate,
-        )
-        return not gate.closed and self._seen[: len(holds)].tolist() == list(holds)
+        words = runs(8, [hold % MAX_HOLDS * 8 for hold in holds], self._hold_region)
+        seen = bytearray(8 * len(holds))
+        self._puller.pull_then(plan.source, into.resolve(plan.destination), gate, words, seen)
+        return not gate.closed and memoryview(seen).cast("q").tolist() == list(holds)
 
     def interrupt(self) -> None:
         self._puller.interrupt()

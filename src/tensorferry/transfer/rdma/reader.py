@@ -17,7 +17,7 @@ from tensorferry.cuda import staging
 from tensorferry.cuda.lanes import DeviceGate
 from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Numbers, Pieces
+from tensorferry.transfer.plan import Numbers, Pieces, runs
 from tensorferry.transfer.rdma import gpu, messages
 from tensorferry.transfer.rdma.nics import MAX_NICS, Nic, Selection
 from tensorferry.transfer.rdma.registry import Keys, Registry, verbs
@@ -47,8 +47,7 @@ def _table(rows: messages.Rows) -> Numbers:
 
 
 def _span(address: int, nbytes: int) -> Walk:
-    zero = np.zeros(1, np.int64)
-    return Walk(region_table([(address, nbytes)]), [Pieces(zero, zero, zero, (), nbytes)])
+    return Walk(region_table([(address, nbytes)]), [runs(nbytes)])
 
 
 class ReaderEnd(Puller):

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
-from tensorferry._native import Gate
+from tensorferry._native import Gate, Walk, fence
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Place, Regions
 from tensorferry.transfer.wire import Wire
@@ -60,6 +60,14 @@ class Puller(End):
         ValueError if they lie outside the source's regions; OSError or PeerLost if it has gone.
         """
         raise NotImplementedError
+
+    def pull_then(
+        self, source: list[Pieces], destination: Place, gate: Gate, words: Pieces, seen: bytearray
+    ) -> None:
+        """`pull`, and then fill `seen` with a few words of host memory, read after those bytes."""
+        self.pull(source, destination, gate)
+        fence()
+        self.pull([words], Place(Walk.over([seen])), gate)
 
 
 class Transport(Protocol):

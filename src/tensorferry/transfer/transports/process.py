@@ -4,13 +4,10 @@ import functools
 import socket
 import struct
 
-import numpy as np
-
 from tensorferry import _native
-from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
 from tensorferry.transfer import staging
-from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.plan import Pieces, runs
 from tensorferry.transfer.regions import Place, Regions, region_table
 from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller
 from tensorferry.transfer.wire import Wire
@@ -39,11 +36,9 @@ class Process:
 
     def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         puller = _Remote(_peer_pid(wire), regions)
-        first, probe = np.zeros(1, np.int64), np.zeros(1, np.uint8)
-        one_byte = [Pieces(first, first, first, (), 1)]
         try:
-            destination = _native.Walk(region_table([(address_of(probe), 1)]), one_byte)
-            puller.pull(one_byte, Place(destination), _native.Gate())
+            probe = bytearray(1)
+            puller.pull([runs(1)], Place(_native.Walk.over([probe])), _native.Gate())
         except OSError as error:
             raise Unavailable(
                 f"the kernel denies process_vm_readv ({error.strerror}); run both sides as one "

@@ -7,7 +7,7 @@ import contextlib
 import ipaddress
 import socket
 
-from tensorferry import _native
+from tensorferry._native import Gate, Walk, fence
 from tensorferry.errors import CudaError, TensorferryError
 from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
@@ -18,9 +18,10 @@ from tensorferry.transfer.wire import Message, Wire
 
 
 class Read(Message, frozen=True):
-    """Answered by the bare bytes of the pieces."""
+    """Answered by the bare bytes of the pieces, and then of the trailer, read after them."""
 
     pieces: list[Pieces]
+    trailer: list[Pieces] = []
 
 
 class Tcp:
@@ -63,8 +64,10 @@ class _Streamer(_Lane, Server):
     def serve(self) -> None:
         try:
             while True:
-                source = self._regions.resolve(self._wire.receive(Read).pieces)
-                staging.drain(source, lambda window, _: self._wire.send_payload(window))
+                read = self._wire.receive(Read)
+                for source in map(self._regions.resolve, (read.pieces, read.trailer)):
+                    staging.drain(source, lambda window, _: self._wire.send_payload(window))
+                    fence()
         except CudaError as error:
             log.error("Cannot stream to %s: %s", self._wire.peer, error)
         except (TensorferryError, OSError, ValueError, TypeError) as error:
@@ -74,6 +77,12 @@ class _Streamer(_Lane, Server):
 
 
 class _Stream(_Lane, Puller):
-    def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
-        self._wire.send(Read(source))
+    def pull(self, source: list[Pieces], destination: Place, gate: Gate, *trailer: Pieces) -> None:
+        self._wire.send(Read(source, list(trailer)))
         staging.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
+
+    def pull_then(
+        self, source: list[Pieces], destination: Place, gate: Gate, words: Pieces, seen: bytearray
+    ) -> None:
+        self.pull(source, destination, gate, words)  # One round trip for both.
+        self._wire.receive_payload(Walk.over([seen]), gate)
