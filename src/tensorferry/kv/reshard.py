@@ -111,7 +111,9 @@ class Route:
                 kind = _Kind(there.strides, here.strides, part.width, size)
                 members.setdefault(kind, []).append((layer, *there[:2], *here[:2]))
         # Rows of layer, source region and offset, destination region and offset.
-        self._kinds = {k: np.array(sorted(m), np.int64).T.copy() for k, m in members.items()}
+        kinds = {k: np.array(sorted(m), np.int64).T.copy() for k, m in members.items()}
+        # Every request asks for the same sets of layers: all of them, or each alone.
+        self._places = functools.lru_cache(256)(functools.partial(_places, kinds))
 
     def extend(
         self, plan: Plan, source: Numbers, destination: Numbers, box: Box, layers: list[int]
@@ -120,10 +122,7 @@ class Route:
         tokens = self._copied(box.tokens)
         sizes = self.source.layout.block_size, self.destination.layout.block_size
         source_head, destination_head = (box.heads.start - first for first in self._first_heads)
-        chosen = np.zeros(self.destination.layout.layers, bool)
-        chosen[layers] = True
-        for kind, members in self._kinds.items():
-            _, *places = members.compress(chosen[members[0]], axis=1)
+        for kind, places in self._places(*layers):
             for rows in _cut(tokens.start, tokens.stop, *sizes):
                 walk_there, walk_here = _patterns(kind, rows.tokens, len(box.heads))
                 there = _offsets(kind.source, source[rows.source_index], rows.source_slot)
@@ -147,6 +146,15 @@ class Route:
             return tokens
         size = self.destination.layout.block_size
         return range(tokens.start - tokens.start % size, tokens.stop + -tokens.stop % size)
+
+
+def _places(kinds: dict[_Kind, Numbers], *layers: int) -> list[tuple[_Kind, list[Numbers]]]:
+    """For each kind, its tensors of these layers: source regions and offsets, then ours."""
+    chosen = set(layers)
+    return [
+        (kind, list(members[1:].compress([n in chosen for n in members[0].tolist()], axis=1)))
+        for kind, members in kinds.items()
+    ]
 
 
 def _offsets(strides: _Strides, blocks: Numbers, slots: Numbers) -> Numbers:
