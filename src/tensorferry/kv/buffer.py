@@ -7,7 +7,7 @@ import numpy as np
 from tensorferry.arguments import seconds
 from tensorferry.cuda.copies import on_host
 from tensorferry.errors import LayoutMismatch, Missing
-from tensorferry.kv.selection import check_request_id
+from tensorferry.kv.selection import check_request_id, integers
 from tensorferry.store import calls
 from tensorferry.store.client import Store, run_on
 from tensorferry.store.values import Source, unpack
@@ -73,24 +73,14 @@ class KVBuffer:
             ) from None
 
 
-def _vector(values: Any) -> Array:
-    return on_host(values) if framework_of(values) else np.asarray(values)
-
-
 def _tokens(input_tokens: Any) -> Array:
-    tokens = _vector(input_tokens)
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise ValueError(
-            f"input_tokens must be a flat sequence of integers, not {tokens.dtype} of shape "
-            f"{tokens.shape}."
-        )
-    return tokens.astype(np.int64)
+    return integers("input_tokens", input_tokens, error=ValueError).astype(np.int64)
 
 
 def _mask(roi: Any, tokens: int) -> Array | None:
     if roi is None:
         return None
-    mask = _vector(roi)
+    mask = on_host(roi) if framework_of(roi) else np.asarray(roi)
     if mask.shape != (tokens,) or not ((mask == 0) | (mask == 1)).all():
         raise ValueError(f"roi must be a mask with a true or false for each of {tokens} tokens.")
     return mask.astype(bool)

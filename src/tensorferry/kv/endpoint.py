@@ -90,7 +90,7 @@ class KVEndpoint:
         """Receive what senders write under this id, before or after this call."""
         selection = self._destination(request_id, block_ids, num_tokens, start, digest, stream)
         board = self._running()
-        after, arrival = board.pending(stream), board.arrival(selection)
+        after, arrival = board.memory.before_writing(stream), board.memory.arrival(selection)
         with board.reactor.lock:
             board.check_open()
             return Incoming(board.receiver.expect(selection, after), self, arrival)
@@ -120,9 +120,8 @@ class KVEndpoint:
             [issued] = unseal_all([ticket], self._token)
             if (issued.incarnation, issued.request) != (board.issuer.incarnation, request_id):
                 raise ValueError(f"This ticket is not this endpoint's for request {request_id!r}.")
-        text, after = seal(issued, self._token), board.pending(stream)
-        if mirror := board.mirror:
-            mirror.to_host(selection)
+        text = seal(issued, self._token)
+        after = board.memory.before_reading(selection, None, stream)
         with board.reactor.lock:
             board.check_open()
             return Offer(board.sender.offers.add(issued.offer, selection, ttl, after), self, text)
@@ -145,7 +144,7 @@ class KVEndpoint:
         layout = self._geometry.layout
         needed = [t for t in opened if served_heads(t.tp_size, t.tp_rank, layout)]
         board = self._running()
-        after, arrival = board.pending(stream), board.arrival(selection)
+        after, arrival = board.memory.before_writing(stream), board.memory.arrival(selection)
         with board.reactor.lock:
             board.check_open()
             incoming = Incoming(board.receiver.fetch(needed, selection, after), self, arrival)

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import os
-import weakref
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -132,24 +131,3 @@ class Offer(_Handle[Job]):
         """
         self._wait_for(self._job.future, timeout)
         return self._job.future.result()
-
-
-class Sent(Future[Report]):
-    """The future of a write. Cancelling it takes the blocks back first."""
-
-    def __init__(self, endpoint: object) -> None:
-        super().__init__()
-        self.job: weakref.ref[Job]
-        self._endpoint = endpoint
-        self._pid = os.getpid()
-
-    def cancel(self) -> bool:
-        job = self.job()
-        if job is None or self._pid != os.getpid():
-            return self.cancelled()
-        with job.reactor.lock:
-            stopped = job.stop(Aborted(f"The write of request {job.request!r} was cancelled."))
-        if stopped:
-            super().cancel()
-            self.set_running_or_notify_cancel()
-        return self.cancelled()

@@ -9,9 +9,8 @@ from typing import Any
 
 from tensorferry.arguments import integer, seconds
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError
-from tensorferry.kv.cache import Geometry
-from tensorferry.kv.handles import Sent
-from tensorferry.kv.job import Report
+from tensorferry.kv.geometry import Geometry
+from tensorferry.kv.job import Job, Report
 from tensorferry.kv.layout import KVLayout
 from tensorferry.kv.messages import Abort
 from tensorferry.kv.peer import Consumer, telling
@@ -64,10 +63,8 @@ class Link:
         if layer is not None:
             layer = integer("layer", layer, 0, self._geometry.layout.layers - 1)
         timeout = seconds("timeout", timeout)
-        board, sent = self._running(), Sent(self)
-        after = board.pending(stream)
-        if mirror := board.mirror:
-            mirror.to_host(selection, layer)
+        board, sent = self._running(), _Sent(self)
+        after = board.memory.before_reading(selection, layer, stream)
         with board.reactor.lock:
             board.check_open()
             if self._closed:
@@ -75,7 +72,7 @@ class Link:
             write = board.sender.write(
                 self._key, sent, selection, layer, timeout, len(self._served), after
             )
-            sent.job = weakref.ref(write)
+            sent._job = weakref.ref(write)
             if not self._served:  # Another rank has the same heads, and serves them.
                 write.end()
             for target, layout in self._served.items():
@@ -125,6 +122,27 @@ class Link:
                 raise peer
             peers.append(peer)
         return peers
+
+
+class _Sent(Future[Report]):
+    """The future of a write. Cancelling it takes the blocks back first."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._job: weakref.ref[Job]
+        self._link = link  # Which keeps the endpoint open.
+        self._pid = os.getpid()
+
+    def cancel(self) -> bool:
+        job = self._job()
+        if job is None or self._pid != os.getpid():
+            return self.cancelled()
+        with job.reactor.lock:
+            stopped = job.stop(Aborted(f"The write of request {job.request!r} was cancelled."))
+        if stopped:
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        return self.cancelled()
 
 
 def _announce(write: Write, layout: KVLayout, peer: Consumer | TensorferryError) -> None:

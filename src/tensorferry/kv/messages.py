@@ -1,6 +1,6 @@
 """What two endpoints say to each other. A connection carries caches in one direction."""
 
-from tensorferry.kv.cache import Geometry
+from tensorferry.kv.geometry import Geometry
 from tensorferry.kv.selection import Selection
 from tensorferry.transfer.wire import Message, Refusal
 

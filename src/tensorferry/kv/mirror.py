@@ -6,18 +6,16 @@ Transfers use the copy. Tokens cross on the caller's own thread, and so on its c
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensorferry.errors import Unavailable
 from tensorferry.kv.layout import KVLayout
+from tensorferry.kv.selection import Selection
 from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.dlpack import OtherAccelerator
 from tensorferry.tensors.frameworks import framework_of
-
-if TYPE_CHECKING:
-    from tensorferry.kv.selection import Selection
 
 Arrival = Callable[[int | None, Callable[[], object]], None]
 
@@ -56,12 +54,12 @@ class Mirror:
             for name, host in self.host.items()
         ]
 
-    def to_host(self, selection: "Selection", layer: int | None = None) -> None:
+    def to_host(self, selection: Selection, layer: int | None = None) -> None:
         where = self._where(selection)
         for there, here in self._of(range(self._layout.layers) if layer is None else [layer]):
             here[where] = there[where].cpu()
 
-    def to_device(self, selection: "Selection", layers: Iterable[int]) -> None:
+    def _to_device(self, selection: Selection, layers: Iterable[int]) -> None:
         where, there = self._where(selection), None
         for there, here in self._of(layers):
             there[where] = here[where].to(there.device)
@@ -71,14 +69,14 @@ class Mirror:
     def _of(self, layers: Iterable[int]) -> list[tuple[Any, Any]]:
         return [part[layer] for layer in layers for part in self._pairs]
 
-    def _where(self, selection: "Selection") -> tuple[Any, ...]:
+    def _where(self, selection: Selection) -> tuple[Any, ...]:
         size, start, end = self._layout.block_size, selection.start, selection.end
         if self._layout.encoding is not None and start < end:
             start, end = start - start % size, end + -end % size
         index, slot = np.divmod(np.arange(start, end), size)
         return tuple(map(self._torch.from_numpy, (selection.blocks[index], slot)))
 
-    def arrival(self, selection: "Selection") -> Arrival:
+    def arrival(self, selection: Selection) -> Arrival:
         """What passes a received layer, or with None all of them, on to the device, once.
 
         Once `failed` says so it copies nothing, but still waits for another thread's copy.
@@ -90,7 +88,7 @@ class Mirror:
                 if failed():
                     return
                 layers = left.intersection(left if layer is None else [layer])
-                self.to_device(selection, layers)
+                self._to_device(selection, layers)
                 left.difference_update(layers)
 
         return pass_on

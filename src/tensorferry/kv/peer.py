@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tensorferry.errors import Corrupt, LayoutMismatch, TensorferryError, Unavailable
 from tensorferry.kv import messages
-from tensorferry.kv.cache import Memory
 from tensorferry.kv.job import Job
 from tensorferry.kv.layout import served_heads
+from tensorferry.kv.memory import Memory
 from tensorferry.kv.mover import Mover
 from tensorferry.kv.reshard import Route, check_convertible, check_geometry
 from tensorferry.kv.selection import Selection

@@ -32,9 +32,7 @@ class PrefixCache:
             raise TypeError("model must be a str, and version a str or None.")
         self.cache = cache
         self._store = store
-        self._memory = None if isinstance(cache, KVLayout) else memory_of(cache)
-        self._blocks = Blocks(self._memory) if self._memory else None
-        self._mirror = self._memory.mirror if self._memory else None
+        self._blocks = None if isinstance(cache, KVLayout) else Blocks(memory_of(cache))
         self._layout = layout = cache if isinstance(cache, KVLayout) else cache.layout
         self._family = prefix_keys.family(model, version, layout)
         ranks = (dataclasses.replace(layout, tp_rank=rank) for rank in range(layout.tp_size))
@@ -63,17 +61,16 @@ class PrefixCache:
 
         `block_ids` is the request's block table from token 0.
         """
-        blocks, size = self._usable(), self._layout.block_size
-        keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
-        table = selection.blocks
-        self._wait_for(stream)
+        blocks, keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
+        table, size = selection.blocks, self._layout.block_size
+        first = selection.start // size
+        whole = selection._replace(start=first * size)
+        if queued := blocks.memory.before_reading(whole, None, stream):
+            queued.synchronize()
 
         def gather(places: Numbers, addresses: Numbers) -> None:
             blocks.gather(table[places], addresses)
 
-        first = selection.start // size
-        if self._mirror:
-            self._mirror.to_host(selection._replace(start=first * size))
         return size * run_on(self._store, alike.save, keys, first, blocks.form, gather)
 
     def load(
@@ -90,35 +87,26 @@ class PrefixCache:
 
         An eviction may make that fewer than `match` gave. No other token is written.
         """
-        blocks, size = self._usable(), self._layout.block_size
-        if self._memory and self._memory.unwritable:
-            raise ValueError(f"Cannot load into this cache, because {self._memory.unwritable}.")
-        keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
+        blocks, keys, selection = self._select(tokens, hashes, salt, block_ids, start, stream)
+        memory, size = blocks.memory, self._layout.block_size
+        if memory.unwritable:
+            raise ValueError(f"Cannot load into this cache, because {memory.unwritable}.")
         check_destination(selection, self._layout)
         table, (first, skip) = selection.blocks, divmod(selection.start, size)
-        self._wait_for(stream)
+        if queued := memory.before_writing(stream):
+            queued.synchronize()
 
         def scatter(places: Numbers, addresses: Numbers, description: bytes) -> None:
             blocks.scatter(table[places], addresses, description, skip * (places[0] == first))
 
         stop = run_on(self._store, alike.load, keys, first, blocks.form, scatter)
-        if self._mirror:
-            loaded = selection._replace(end=max(selection.start, stop * size))
-            self._mirror.to_device(loaded, range(self._layout.layers))
+        if arrival := memory.arrival(selection._replace(end=max(selection.start, stop * size))):
+            arrival(None, lambda: False)
         return max(int(start), stop * size)
 
     def clear(self) -> int:
         """Delete every rank's blocks of this model, version and layout. Returns how many."""
         return run_on(self._store, alike.clear, self._family)
-
-    def _wait_for(self, stream: object) -> None:
-        if self._memory and (queued := self._memory.mark(stream)):
-            queued.synchronize()
-
-    def _usable(self) -> Blocks:
-        if self._blocks is None:
-            raise ValueError("This PrefixCache has only a layout, so it can only match.")
-        return self._blocks
 
     def _select(
         self,
@@ -128,11 +116,12 @@ class PrefixCache:
         ids: Any,
         start: int,
         stream: object,
-    ) -> tuple[list[str], Selection]:
-        assert self._memory
+    ) -> tuple[Blocks, list[str], Selection]:
+        if self._blocks is None:
+            raise ValueError("This PrefixCache has only a layout, so it can only match.")
         size, share = self._layout.block_size, prefix_keys.share(self._layout)
         names = prefix_keys.chain(tokens, hashes, salt, size, stream)
         end = len(names) * size
         start = min(integer("start", start, 0, MAX_BLOCKS * size), end)
-        selection = select(self._memory.geometry, "-", ids, end, start, None, stream)
-        return [self._family + name + share for name in names], selection
+        selection = select(self._blocks.memory.geometry, "-", ids, end, start, None, stream)
+        return self._blocks, [self._family + name + share for name in names], selection

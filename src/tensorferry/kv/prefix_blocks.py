@@ -8,13 +8,14 @@ import msgspec
 from tensorferry import _native
 from tensorferry.cuda import copies
 from tensorferry.errors import Corrupt, LayoutMismatch
-from tensorferry.kv.cache import Geometry, Memory, Part, Placement
 from tensorferry.kv.coverage import Box
+from tensorferry.kv.geometry import Geometry, Part, Placement
 from tensorferry.kv.layout import KVLayout, head_range
+from tensorferry.kv.memory import Memory
 from tensorferry.kv.reshard import Route, check_convertible
 from tensorferry.store.alike import ADDRESS_SPACE, Form
 from tensorferry.tensors.dtypes import itemsize
-from tensorferry.transfer.plan import Numbers, Plan
+from tensorferry.transfer.plan import Numbers, Pieces, Plan
 
 # For each part: its dtype, and its axes (token, head, element) from the outermost.
 _Description = dict[str, tuple[str, str]]
@@ -25,7 +26,7 @@ class Blocks:
     """Blocks are stored in their cache's own order, so that the pieces stay large."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self.memory = memory
         geometry = memory.geometry
         described = {name: (part.dtype, _order(part)) for name, part in geometry.parts.items()}
         stored, nbytes = _stored(geometry, described)
@@ -35,26 +36,24 @@ class Blocks:
 
     def gather(self, blocks: Numbers, addresses: Numbers) -> None:
         plan = _plan(self._outward, blocks, addresses, 0)
-        source, gpu = self._memory.regions.resolve(plan.source)
-        stored = _native.Walk(ADDRESS_SPACE, plan.destination)
-        if gpu is None:
-            _native.copy(source, stored, _native.Gate())
-        else:
-            copies.move(gpu, source, stored, to_gpu=False)
+        self._copy(plan.source, plan.destination, inward=False)
 
     def scatter(self, blocks: Numbers, addresses: Numbers, description: bytes, skip: int) -> None:
         """The first `skip` tokens of the first block stay as they are."""
         plan = _plan(self._route_from(description), addresses, blocks, skip)
-        destination, gpu = self._memory.regions.resolve(plan.destination)
-        stored = _native.Walk(ADDRESS_SPACE, plan.source)
-        if gpu is None:
-            _native.copy(stored, destination, _native.Gate())
-        else:
-            copies.move(gpu, destination, stored, to_gpu=True)
+        self._copy(plan.destination, plan.source, inward=True)
+
+    def _copy(self, in_cache: list[Pieces], in_store: list[Pieces], *, inward: bool) -> None:
+        cached, gpu = self.memory.regions.resolve(in_cache)
+        stored = _native.Walk(ADDRESS_SPACE, in_store)
+        if gpu is not None:
+            return copies.move(gpu, cached, stored, to_gpu=inward)
+        source, destination = (stored, cached) if inward else (cached, stored)
+        _native.copy(source, destination, _native.Gate())
 
     def _route_from(self, description: bytes) -> Route:
         if description not in self._inward:
-            ours = self._memory.geometry
+            ours = self.memory.geometry
             try:
                 described = msgspec.json.decode(description, type=_Description)
                 stored, _ = _stored(ours, described)

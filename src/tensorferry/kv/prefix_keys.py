@@ -7,10 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tensorferry.cuda.copies import on_host
 from tensorferry.kv.layout import KVLayout, head_range, value_dim
-from tensorferry.kv.selection import MAX_BLOCKS
-from tensorferry.tensors.frameworks import framework_of
+from tensorferry.kv.selection import MAX_BLOCKS, integers
 
 Hashes = Sequence[bytes | str | int]
 
@@ -49,11 +47,7 @@ def chain(
 
 
 def _token_blocks(tokens: Any, size: int, stream: object) -> list[bytes]:
-    ids = on_host(tokens, stream) if framework_of(tokens) else np.asarray(tokens)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise TypeError(
-            f"tokens must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."
-        )
+    ids = integers("tokens", tokens, stream)
     count = _within_limit(len(ids) // size)
     return list(map(np.ndarray.tobytes, ids[: count * size].astype("<i8").reshape(count, size)))
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorferry.errors import Corrupt, LayoutMismatch
-from tensorferry.kv.cache import Geometry, Placement
 from tensorferry.kv.coverage import Box
+from tensorferry.kv.geometry import Geometry, Placement
 from tensorferry.kv.layout import head_range, served_heads, value_dim
 from tensorferry.tensors.dtypes import itemsize
 from tensorferry.transfer.plan import Axis, Numbers, Pattern, Pieces, Plan, patterns

@@ -6,8 +6,9 @@ import numpy as np
 
 from tensorferry.arguments import integer
 from tensorferry.cuda.copies import on_host
-from tensorferry.kv.cache import Geometry
+from tensorferry.kv.geometry import Geometry
 from tensorferry.kv.layout import KVLayout
+from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Numbers
 
 MAX_TEXT = 1024  # Bytes of a request id or a digest.
@@ -70,6 +71,18 @@ def check_request_id(request_id: str) -> str:
     return str(request_id)
 
 
+def integers(
+    name: str, values: Any, stream: object = None, error: type[Exception] = TypeError
+) -> Array:
+    """A list, or any framework's tensor on any device, as a flat array of integers."""
+    ids = on_host(values, stream) if hasattr(values, "__dlpack__") else np.asarray(values)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise error(
+            f"{name} must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."
+        )
+    return ids
+
+
 def _digest(digest: str | bytes | None) -> bytes:
     if digest is None:
         return b""
@@ -83,11 +96,7 @@ def _digest(digest: str | bytes | None) -> bytes:
 
 def _table(block_ids: Any, num_tokens: int, geometry: Geometry, stream: object) -> Numbers:
     """The entries that cover the tokens. Later ones may be an engine's padding."""
-    ids = on_host(block_ids, stream) if hasattr(block_ids, "__dlpack__") else np.asarray(block_ids)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise TypeError(
-            f"block_ids must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."
-        )
+    ids = integers("block_ids", block_ids, stream)
     needed = -(-num_tokens // geometry.layout.block_size)
     if len(ids) < needed:
         raise ValueError(

@@ -5,14 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorferry.cuda.streams import Event
 from tensorferry.errors import Aborted, PeerLost, TensorferryError, Unavailable
-from tensorferry.kv.cache import Memory
+from tensorferry.kv.memory import Memory
 from tensorferry.kv.messages import Hello
-from tensorferry.kv.mirror import Arrival, Mirror
 from tensorferry.kv.peer import Consumer, Local, Producer, check_hello
 from tensorferry.kv.receiver import Receiver
-from tensorferry.kv.selection import Selection
 from tensorferry.kv.sender import Sender
 from tensorferry.kv.tickets import Ticket
 from tensorferry.transfer.address import is_path
@@ -99,16 +96,8 @@ class Switchboard:
             self._no_dials.clear()
 
     @property
-    def mirror(self) -> Mirror | None:
-        return self._local.memory.mirror
-
-    def arrival(self, selection: Selection) -> Arrival | None:
-        return self.mirror.arrival(selection) if self.mirror else None
-
-    def pending(self, stream: object) -> Event | None:
-        """The caller's unfinished GPU work, if any. Call it on that thread, without the lock."""
-        event = self._local.memory.mark(stream)
-        return None if event is None or event.done() else event
+    def memory(self) -> Memory:
+        return self._local.memory
 
     def check_open(self) -> None:
         if self.closed:

@@ -1,6 +1,6 @@
 """Regions: the stretches of memory that plans are written against and checked against."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class Regions:
         self.table = self._table_of(None)
         self._gpu_table = self.table if self.device is None else self._table_of(self.device)
 
-    def resolve(self, pieces: list[Pieces]) -> Place:
+    def resolve(self, pieces: Sequence[Pieces]) -> Place:
         """ValueError unless they lie within the regions, and all on the host or all on the GPU."""
         if self.device is not None and pieces and len(pieces[0].regions):
             first = int(pieces[0].regions[0])

@@ -21,7 +21,7 @@ class Read(Message, frozen=True):
     """Answered by the bare bytes of the pieces, and then of the trailer, read after them."""
 
     pieces: list[Pieces]
-    trailer: list[Pieces] = []
+    trailer: tuple[Pieces, ...] = ()
 
 
 class Tcp:
@@ -78,7 +78,7 @@ class _Streamer(_Lane, Server):
 
 class _Stream(_Lane, Puller):
     def pull(self, source: list[Pieces], destination: Place, gate: Gate, *trailer: Pieces) -> None:
-        self._wire.send(Read(source, list(trailer)))
+        self._wire.send(Read(source, trailer))
         staging.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
 
     def pull_then(
