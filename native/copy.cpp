@@ -1,7 +1,9 @@
 // Scatter copy within one address space.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "bounce.h"
 #include "move.h"
 #include "pool.h"
 
@@ -15,17 +17,24 @@ namespace {
 constexpr int64_t kChunk = 256 << 10;
 // A smaller copy is better left in the cache for whoever reads it next.
 constexpr int64_t kStreamFrom = 512 << 10;
+constexpr size_t kLine = 64;
+constexpr size_t kAhead = 2048;  // How far a kernel's prefetching runs ahead of its copying.
+
+char* pointer(Span span) { return reinterpret_cast<char*>(span.address); }
+
+void prefetch(const char* start, size_t nbytes) {
+  for (size_t at = 0; at < nbytes; at += kLine) __builtin_prefetch(start + at, 0, 2);
+}
 
 // `next` is where the source continues after these bytes: a hint for prefetching, never read.
 using Kernel = void (*)(char* to, const char* from, size_t nbytes, const char* next);
 
-void copy_plain(char* to, const char* from, size_t nbytes, const char*) {
+void copy_plain(char* to, const char* from, size_t nbytes, const char* next) {
+  prefetch(next, std::min(nbytes, kAhead));
   std::memcpy(to, from, nbytes);
 }
 
 #ifdef __x86_64__
-constexpr size_t kLine = 64;
-
 // Streaming stores write a whole cache line without reading it first.
 __attribute__((target("avx2"))) inline void stream_line(char* to, const char* from) {
   auto in = reinterpret_cast<const __m256i*>(from);
@@ -40,7 +49,7 @@ __attribute__((target("avx2"))) inline void stream_line(char* to, const char* fr
 template <size_t kLanes>
 __attribute__((target("avx2"))) void stream_lanes(char* to, const char* from, size_t length,
                                                   const char* next) {
-  const size_t ahead = std::min(2048 / kLanes, length);
+  const size_t ahead = std::min(kAhead / kLanes, length);
   for (size_t done = 0; done < length; done += kLine) {
     size_t wanted = done + ahead;
     const char* soon = wanted < length ? from + wanted : next + (wanted - length);
@@ -51,33 +60,76 @@ __attribute__((target("avx2"))) void stream_lanes(char* to, const char* from, si
   }
 }
 
+// Less than two lines. An ordinary store must read its line first, and holds up those behind it.
+void stream_edge(char* to, const char* from, size_t nbytes) {
+  if ((reinterpret_cast<uintptr_t>(to) | nbytes) % sizeof(__m128i))
+    return copy_plain(to, from, nbytes, from);
+  for (size_t at = 0; at < nbytes; at += sizeof(__m128i))
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+}
+
 void copy_streaming(char* to, const char* from, size_t nbytes, const char* next) {
   size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
-  // Where partial lines at the edges are a large share, mixing the two kinds of store is slower.
+  // Where partial lines at the edges are a large share, streaming is slower.
   if (nbytes < ((head | nbytes % kLine) ? 16 : 1) * kLine)
     return copy_plain(to, from, nbytes, next);
-  if (head) std::memcpy(to, from, head);
+  stream_edge(to, from, head);
   // Two lanes keep more reads in flight, which pays once each spans several pages.
   size_t lanes = nbytes < (16 << 10) ? 1 : 2, length = (nbytes - head) / (lanes * kLine) * kLine;
   (lanes == 1 ? stream_lanes<1> : stream_lanes<2>)(to + head, from + head, length, next);
   size_t done = head + lanes * length;
-  if (done < nbytes) std::memcpy(to + done, from + done, nbytes - done);
+  stream_edge(to + done, from + done, nbytes - done);
 }
 #endif
 
-template <Kernel kernel>
-void copy_chunk(Cursor source, Cursor destination) {
-  Span from = source.take(), next = source.take(), to = destination.take();
-  while (from.nbytes) {
+// `source` and `destination` give spans as a Cursor does.
+template <Kernel kernel, typename Source, typename Destination>
+void copy_spans(Source& source, Destination& destination) {
+  // Each small span is on a new page, whose translation and first lines take several spans' time
+  // to arrive. So they are asked for when the span enters this ring.
+  constexpr size_t kDepth = 8;
+  Span ring[kDepth];
+  auto refill = [&](Span& span) {
+    span = source.take();
+    prefetch(pointer(span), std::min<size_t>(span.nbytes, 4 * kLine));
+  };
+  for (Span& span : ring) refill(span);
+  size_t front = 0;
+  for (Span to = destination.take(); to.nbytes;) {
+    Span& from = ring[front % kDepth];
+    const char* start = pointer(from);
     int64_t nbytes = std::min(from.nbytes, to.nbytes);
-    Span rest{from.address + nbytes, from.nbytes - nbytes};
-    if (!rest.nbytes) rest = std::exchange(next, source.take());
-    kernel(reinterpret_cast<char*>(to.address), reinterpret_cast<const char*>(from.address), nbytes,
-           reinterpret_cast<const char*>(rest.address));
-    from = rest;
+    from = {from.address + nbytes, from.nbytes - nbytes};
+    size_t next = front;
+    if (!from.nbytes) {
+      refill(from);
+      next = ++front + (size_t(nbytes) <= kAhead / 2);
+    }
+    const Span& ahead = ring[next % kDepth];
+    kernel(pointer(to), start, nbytes, ahead.nbytes ? pointer(ahead) : start);
     to = to.nbytes > nbytes ? Span{to.address + nbytes, to.nbytes - nbytes} : destination.take();
   }
 }
+
+template <typename Source>
+void copy_chunk(Source source, Cursor destination, [[maybe_unused]] bool streaming) {
+#ifdef __x86_64__
+  if (streaming) {
+    copy_spans<copy_streaming>(source, destination);
+    return _mm_sfence();  // Streaming stores are not ordered by anything else, the gate included.
+  }
+#endif
+  copy_spans<copy_plain>(source, destination);
+}
+
+// The bounce buffer, as one span.
+struct Bounced {
+  iovec rest;
+  Span take() {
+    return {reinterpret_cast<int64_t>(rest.iov_base), int64_t(std::exchange(rest.iov_len, 0))};
+  }
+};
 
 }  // namespace
 
@@ -90,21 +142,30 @@ bool has_streaming_stores() {
 }
 
 void copy(const Walk& source, const Walk& destination, Gate& gate, bool portable) {
-  [[maybe_unused]] bool streaming =
-      !portable && source.nbytes() >= kStreamFrom && has_streaming_stores();
+  bool streaming = !portable && is_streamed(destination);
   for_each_chunk(source.nbytes(), kChunk, [&](int64_t begin, int64_t end) {
-    gate.pass([&] {
-      Cursor from(source, begin, end), to(destination, begin, end);
-#ifdef __x86_64__
-      if (streaming) {
-        copy_chunk<copy_streaming>(from, to);
-        _mm_sfence();  // Streaming stores are not ordered by anything else, the gate included.
-        return;
-      }
-#endif
-      copy_chunk<copy_plain>(from, to);
-    });
+    gate.pass(
+        [&] { copy_chunk(Cursor(source, begin, end), {destination, begin, end}, streaming); });
   });
+}
+
+bool is_streamed(const Walk& walk) {
+  return walk.nbytes() >= kStreamFrom && has_streaming_stores();
+}
+
+iovec bounce_buffer(int64_t nbytes) {
+  alignas(kLine) static thread_local char buffer[kBounceBytes];
+  return {buffer, static_cast<size_t>(nbytes)};
+}
+
+void fill_bounce(const Walk& source, int64_t begin, int64_t end) {
+  Cursor from(source, begin, end);
+  Bounced to{bounce_buffer(end - begin)};
+  copy_spans<copy_plain>(from, to);
+}
+
+void drain_bounce(const Walk& destination, int64_t begin, int64_t end) {
+  copy_chunk(Bounced{bounce_buffer(end - begin)}, {destination, begin, end}, true);
 }
 
 }  // namespace tensorferry

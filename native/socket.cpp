@@ -7,6 +7,7 @@
 #include <climits>
 #include <system_error>
 
+#include "bounce.h"
 #include "move.h"
 
 namespace tensorferry {
@@ -14,47 +15,70 @@ namespace {
 
 constexpr int64_t kChunk = 1 << 20;  // Bounds one call, and so the time that it holds the gate.
 
-// Calls `move(message)` until it has moved the whole walk. `move` returns as sendmsg does.
+// Calls `move(message)` until it has moved all the vectors. `move` returns as sendmsg does.
 template <typename Move>
-void pump(int socket, short readiness, const Walk& walk, Move move) {
-  iovec storage[IOV_MAX];
-  for (int64_t position = 0; position < walk.nbytes();) {
-    Cursor cursor(walk, position, position + std::min(kChunk, walk.nbytes() - position));
-    iovec* vectors = storage;
-    for (size_t count = cursor.fill(storage, IOV_MAX); count;) {
-      msghdr message{};
-      message.msg_iov = vectors;
-      message.msg_iovlen = count;
-      ssize_t moved = move(message);
-      if (moved > 0) {
-        consume(vectors, count, moved);
-        position += moved;
-      } else if (moved < 0 && (errno == EAGAIN || errno == EINTR)) {
-        pollfd waiting{socket, readiness, 0};
-        poll(&waiting, 1, -1);
-      } else {
-        throw std::system_error(moved ? errno : ECONNRESET, std::generic_category());
-      }
+int64_t pump(int socket, short readiness, iovec* vectors, size_t count, Move move) {
+  int64_t total = 0;
+  while (count) {
+    msghdr message{};
+    message.msg_iov = vectors;
+    message.msg_iovlen = count;
+    ssize_t moved = move(message);
+    if (moved > 0) {
+      consume(vectors, count, moved);
+      total += moved;
+    } else if (moved < 0 && (errno == EAGAIN || errno == EINTR)) {
+      pollfd waiting{socket, readiness, 0};
+      poll(&waiting, 1, -1);
+    } else {
+      throw std::system_error(moved ? errno : ECONNRESET, std::generic_category());
     }
   }
+  return total;
+}
+
+// From pieces of 4 KiB, the bounce buffer costs a socket more than it saves.
+bool should_bounce(const Walk& walk) {
+  return is_streamed(walk) && walk.nbytes() / walk.pieces() <= 2048;
+}
+
+// Vectors for the walk's next bytes: its own pieces, or else the bounce buffer.
+size_t next_vectors(const Walk& walk, int64_t position, bool bounce, iovec* vectors) {
+  int64_t nbytes = std::min(bounce ? kBounceBytes : kChunk, walk.nbytes() - position);
+  if (!bounce) return Cursor(walk, position, position + nbytes).fill(vectors, IOV_MAX);
+  *vectors = bounce_buffer(nbytes);
+  return 1;
 }
 
 }  // namespace
 
 void send(int socket, const Walk& source) {
-  pump(socket, POLLOUT, source,
-       [&](msghdr& message) { return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL); });
+  const bool bounce = should_bounce(source);
+  iovec vectors[IOV_MAX];
+  for (int64_t position = 0; position < source.nbytes();) {
+    size_t count = next_vectors(source, position, bounce, vectors);
+    if (bounce) fill_bounce(source, position, position + vectors->iov_len);
+    position += pump(socket, POLLOUT, vectors, count, [&](msghdr& message) {
+      return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    });
+  }
 }
 
 void receive(int socket, const Walk& destination, Gate& gate) {
-  pump(socket, POLLIN, destination, [&](msghdr& message) {
-    ssize_t moved = 0;
-    if (gate.pass([&] { moved = recvmsg(socket, &message, MSG_DONTWAIT); })) return moved;
-    char discarded[64 << 10];
-    size_t nbytes = 0;
-    for (size_t i = 0; i < message.msg_iovlen; ++i) nbytes += message.msg_iov[i].iov_len;
-    return recv(socket, discarded, std::min(nbytes, sizeof discarded), MSG_DONTWAIT);
-  });
+  const bool bounce = should_bounce(destination);
+  iovec vectors[IOV_MAX];
+  for (int64_t position = 0, nbytes; position < destination.nbytes(); position += nbytes) {
+    size_t count = next_vectors(destination, position, bounce, vectors);
+    nbytes = pump(socket, POLLIN, vectors, count, [&](msghdr& message) {
+      ssize_t moved = 0;
+      if (gate.pass([&] { moved = recvmsg(socket, &message, MSG_DONTWAIT); })) return moved;
+      size_t wanted = 0;
+      for (size_t i = 0; i < message.msg_iovlen; ++i) wanted += message.msg_iov[i].iov_len;
+      iovec discarded = bounce_buffer(std::min<int64_t>(wanted, kBounceBytes));
+      return recv(socket, discarded.iov_base, discarded.iov_len, MSG_DONTWAIT);
+    });
+    if (bounce) gate.pass([&] { drain_bounce(destination, position, position + nbytes); });
+  }
 }
 
 }  // namespace tensorferry

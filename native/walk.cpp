@@ -52,6 +52,13 @@ void Walk::add(Pieces pieces, const std::vector<int64_t>& region_ids,
   groups_.push_back(std::move(pieces));
 }
 
+int64_t Walk::pieces() const {
+  int64_t count = 0;
+  for (size_t number = 0; number < groups_.size(); ++number)
+    count += (end_of(number) - std::max<int64_t>(start_of(number), 0) - 1) / group(number).run + 1;
+  return count;
+}
+
 Walk Walk::part(int64_t begin, int64_t nbytes) const {
   require(begin >= 0 && nbytes >= 0 && plus(begin, nbytes) <= this->nbytes(),
           "the plan's source and destination differ in size");

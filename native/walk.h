@@ -32,6 +32,7 @@ class Walk {
   // unless every piece lies inside its region, so a Walk is safe to build from a peer's numbers.
   void add(Pieces pieces, const std::vector<int64_t>& region_ids, const std::vector<Span>& regions);
   int64_t nbytes() const { return ends_.empty() ? 0 : ends_.back(); }
+  int64_t pieces() const;  // How many there are, before any are merged.
   // The same stream, cut down to `nbytes` from `begin`. Nothing can be added to it.
   Walk part(int64_t begin, int64_t nbytes) const;
 

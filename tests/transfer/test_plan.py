@@ -1,9 +1,11 @@
 import itertools
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tensorferry import _native
@@ -76,16 +78,32 @@ def test_sides_of_different_size_are_refused():
         _native.copy(walk(array, pieces(run=3)), walk(array, pieces(run=4)), _native.Gate())
 
 
+def through_a_socket(source, destination, gate):
+    """Whatever the gate does, the receiver must take all that was sent, and no more."""
+    ours, theirs = socket.socketpair()
+    with ThreadPoolExecutor(2) as threads, ours, theirs:
+        try:
+            received = threads.submit(_native.receive, ours.fileno(), destination, gate)
+            threads.submit(_native.send, theirs.fileno(), source).result(30)
+            theirs.send(b"next")
+            received.result(30)
+            assert ours.recv(8, socket.MSG_DONTWAIT) == b"next"
+        finally:
+            ours.shutdown(socket.SHUT_RDWR)
+
+
 MOVERS = {
     "streaming": _native.copy,
     "portable": lambda *args: _native.copy(*args, portable=True),
     "process": lambda *args: _native.read_process(os.getpid(), *args),
+    "socket": through_a_socket,
 }
 
 
 @pytest.mark.parametrize("mover", MOVERS)
 @settings(max_examples=25)
 @given(run=st.sampled_from([3, 64, 100, 256, 1031, 4096, 70_001]), shift=st.integers(0, 64))
+@example(run=1040, shift=0)  # Pieces that start and end at each quarter of a cache line.
 def test_threaded_scatter_matches_numpy_at_any_alignment(mover, run, shift):
     count = 1_200_000 // run
     source = random_bits((count + 5, run), np.uint8)
@@ -100,10 +118,12 @@ def test_threaded_scatter_matches_numpy_at_any_alignment(mover, run, shift):
 
 
 @pytest.mark.parametrize("mover", MOVERS)
-def test_a_closed_gate_lets_nothing_through(mover):
+@pytest.mark.parametrize("run", [1 << 10, 1 << 21])
+def test_a_closed_gate_lets_nothing_through(mover, run):
     source, destination, gate = np.ones(1 << 21, "u1"), np.zeros(1 << 21, "u1"), _native.Gate()
     gate.close()
-    MOVERS[mover](walk(source, pieces(run=1 << 21)), walk(destination, pieces(run=1 << 21)), gate)
+    whole = pieces(rows=range(0, 1 << 21, run), run=run)
+    MOVERS[mover](walk(source, whole), walk(destination, whole), gate)
     assert not destination.any()
 
 
