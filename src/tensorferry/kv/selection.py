@@ -75,7 +75,8 @@ def integers(
     name: str, values: Any, stream: object = None, error: type[Exception] = TypeError
 ) -> Array:
     """A list, or any framework's tensor on any device, as a flat array of integers."""
-    ids = on_host(values, stream) if hasattr(values, "__dlpack__") else np.asarray(values)
+    foreign = hasattr(values, "__dlpack__") and type(values) is not np.ndarray
+    ids = on_host(values, stream) if foreign else np.asarray(values)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise error(
             f"{name} must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}."

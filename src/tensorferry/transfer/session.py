@@ -4,6 +4,7 @@ Making them is a conversation on the wire, in which the reader picks the fastest
 works and both learn why the faster ones did not.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -12,10 +13,10 @@ import msgspec
 from tensorferry import _native
 from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
-from tensorferry.transfer.plan import Plan, runs
+from tensorferry.transfer.plan import Plan
 from tensorferry.transfer.regions import Regions
 from tensorferry.transfer.transports import TRANSPORTS, transports
-from tensorferry.transfer.transports.base import PeerRegion, Puller, Server
+from tensorferry.transfer.transports.base import PeerRegion, Puller, Server, Words
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.wire import Message, Refusal, Wire
 
@@ -92,10 +93,9 @@ class Reader:
 
         False means that the gate was closed or a hold was revoked.
         """
-        words = runs(8, [hold % MAX_HOLDS * 8 for hold in holds], self._hold_region)
-        seen = bytearray(8 * len(holds))
-        self._puller.pull_then(plan.source, into.resolve(plan.destination), gate, words, seen)
-        return not gate.closed and memoryview(seen).cast("q").tolist() == list(holds)
+        words = Words(self._hold_region, [hold % MAX_HOLDS * 8 for hold in holds])
+        seen = self._puller.pull_then(plan.source, into.resolve(plan.destination), gate, words)
+        return not gate.closed and struct.unpack_from(f"{len(seen) // 8}q", seen) == tuple(holds)
 
     def interrupt(self) -> None:
         self._puller.interrupt()

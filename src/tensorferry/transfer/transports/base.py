@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, Protocol
 import msgspec
 
 from tensorferry._native import Gate, Walk, fence
-from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.plan import Pieces, runs
 from tensorferry.transfer.regions import Place, Regions
 from tensorferry.transfer.wire import Wire
 
@@ -27,6 +27,16 @@ class PeerRegion(NamedTuple):
     nbytes: _Size
     shared: bool
     on_gpu: bool = False
+
+
+class Words(NamedTuple):
+    """A few 8-byte words of a region in host memory."""
+
+    region: int
+    offsets: list[int]
+
+    def pieces(self) -> Pieces:
+        return runs(8, self.offsets, self.region)
 
 
 class End:
@@ -62,12 +72,14 @@ class Puller(End):
         raise NotImplementedError
 
     def pull_then(
-        self, source: list[Pieces], destination: Place, gate: Gate, words: Pieces, seen: bytearray
-    ) -> None:
-        """`pull`, and then fill `seen` with a few words of host memory, read after those bytes."""
+        self, source: list[Pieces], destination: Place, gate: Gate, words: Words
+    ) -> bytearray:
+        """`pull`, and return the words as they were after it. Junk if the gate has closed."""
         self.pull(source, destination, gate)
         fence()
-        self.pull([words], Place(Walk.over([seen])), gate)
+        seen = bytearray(8 * len(words.offsets))
+        self.pull([words.pieces()], Place(Walk.over([seen])), gate)
+        return seen
 
 
 class Transport(Protocol):

@@ -10,7 +10,7 @@ from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Place, Regions, region_table
 from tensorferry.transfer.shared_memory import map_peer_segment
-from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller
+from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller, Words
 from tensorferry.transfer.wire import Wire
 
 
@@ -40,12 +40,20 @@ class Shm:
 
 class _Mapped(Puller):
     def __init__(self, views: list[Array]) -> None:
-        self._views = views
+        self._data = [view.data for view in views]
         self._table = region_table((address_of(view), view.nbytes) for view in views)
 
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
         staging.fill_from(_native.Walk(self._table, source), destination, gate, _native.copy)
 
+    def pull_then(
+        self, source: list[Pieces], destination: Place, gate: _native.Gate, words: Words
+    ) -> bytearray:
+        self.pull(source, destination, gate)
+        _native.fence()
+        memory = self._data[words.region]
+        return bytearray().join([memory[offset : offset + 8] for offset in words.offsets])
+
     def close(self) -> None:
         self._table = region_table([])
-        self._views.clear()
+        self._data.clear()

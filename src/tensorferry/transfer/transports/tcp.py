@@ -13,7 +13,7 @@ from tensorferry.transfer import staging
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.reactor import log
 from tensorferry.transfer.regions import Place, Regions
-from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server
+from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server, Words
 from tensorferry.transfer.wire import Message, Wire
 
 
@@ -82,7 +82,9 @@ class _Stream(_Lane, Puller):
         staging.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
 
     def pull_then(
-        self, source: list[Pieces], destination: Place, gate: Gate, words: Pieces, seen: bytearray
-    ) -> None:
-        self.pull(source, destination, gate, words)  # One round trip for both.
+        self, source: list[Pieces], destination: Place, gate: Gate, words: Words
+    ) -> bytearray:
+        self.pull(source, destination, gate, words.pieces())  # One round trip for both.
+        seen = bytearray(8 * len(words.offsets))
         self._wire.receive_payload(Walk.over([seen]), gate)
+        return seen
