@@ -84,7 +84,10 @@ def test_a_wrong_token_is_refused(here, there, transport):
     [
         (b"SSH-2.0-server\r\n", Corrupt),
         (frame(auth.Challenge(99, b"n")), Unavailable),
-        (frame(auth.Challenge(1, b"n")) + frame(auth.Welcome(b"i", b"guess")), Unauthorized),
+        (
+            frame(auth.Challenge(auth.PROTOCOL, b"n")) + frame(auth.Welcome(b"i", b"guess")),
+            Unauthorized,
+        ),
     ],
 )
 def test_a_listener_must_prove_itself_and_never_sees_the_token(here, greeting, error):
