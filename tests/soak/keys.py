@@ -102,7 +102,9 @@ class Storer(Client):
         if self.clustered and not self.all_have_joined(lives["directory"]):
             lives["directory"] = None
         # A write in doubt could overtake the next, unless that goes to the same node.
-        node = claim["doubt"] = self.any_node() if claim["doubt"] is None else claim["doubt"]
+        node = self.any_node() if claim["doubt"] is None else claim["doubt"]
+        self.ask(node)  # Or one outage would put every key in doubt, and hide what it lost.
+        claim["doubt"] = node
         self.post(f"{self.name}.claims", self.claims)
         if deleted := self.random.random() < 0.1:
             self.store(node).delete(*pair(key))
@@ -113,11 +115,15 @@ class Storer(Client):
         claim.update(serial=self.serial, deleted=deleted, node=node, lives=lives, doubt=None)
         self.post(f"{self.name}.claims", self.claims)
 
+    def ask(self, node):
+        """It raises unless the node is up, and has joined its cluster."""
+        self.store(node).mget(["absent"], default=None)
+
     def all_have_joined(self, directory):
         if directory != self.whole_directory and self.random.random() < 0.3:
             with contextlib.suppress(tf.PeerLost, tf.Unavailable):
                 for node in range(len(self.nodes)):
-                    self.store(node).mget(["absent"], default=None)
+                    self.ask(node)
                 self.whole_directory = directory
         return directory == self.whole_directory
 
