@@ -26,7 +26,7 @@ test-slow: $(VENV)/.test
 	$(BIN)/pytest -m 'slow and not rdma' $(ARGS)
 
 test-install: $(VENV)/.test
-	$(BIN)/pytest -m install
+	$(BIN)/pytest -m install $(ARGS)
 
 bench: bench-kv bench-store bench-files bench-prefix bench-queue bench-rdma
 
