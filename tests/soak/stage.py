@@ -23,7 +23,8 @@ class Process:
     leeway = 1  # Times the slack.
 
     def __init__(self, folder, name, command, env):
-        self.name, self._command = name, list(map(str, command))
+        # It would run for ever, if the test itself were killed.
+        self.name, self._command = name, ["setpriv", "--pdeathsig", "KILL", *map(str, command)]
         self._env = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | env
         self.log, self._output = folder / f"{name}.log", folder / f"{name}.out"
         self.start()
