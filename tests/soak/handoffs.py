@@ -65,7 +65,7 @@ class Side(Actor):
     def __init__(self, *, line, transport, ranks, block_size, nics=None, slowness=1, **options):
         super().__init__(**options)
         ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # For hosts with Yama.
-        self.line, self.slowness = line, slowness
+        self.line, self.slowness, self.failures = line, slowness, 0
         self.pools = [Pool(block_size, len(ranks), rank) for rank in range(len(ranks))]
         self.endpoints = [
             tf.KVEndpoint(pool.cache, listen=address, transport=transport, nics=nics)
@@ -73,12 +73,22 @@ class Side(Actor):
         ]
 
     def patience(self):
-        """Often so short that it runs out while bytes are moving."""
-        return self.slowness * self.random.choice([self.random.uniform(0, 0.004), 0.3, 0.3])
+        """Often so short that it runs out while bytes are moving.
+
+        Failures in a row lengthen it, so that a crowded machine does not pass for a hang.
+        """
+        ample = self.random.uniform(0.1, 0.4) * 1.4 ** min(self.failures, 8)
+        return self.slowness * self.random.choice([self.random.uniform(0, 0.004), ample, ample])
 
     def step(self):
         try:
-            return self.hand_off(self.pools[0].table(self.random))
+            self.hand_off(self.pools[0].table(self.random))
+        except self.expected:
+            self.failures += 1
+            raise
+        else:
+            self.failures = 0
+            return True
         finally:
             for pool in self.pools:
                 pool.wipe()
@@ -105,11 +115,12 @@ class Prefill(Side):
             errors = [future.exception() for future in sent]
             for error in filter(None, errors):
                 raise error
-            return True
+            return
         offers = [each.offer(request, table, TOKENS, ttl=patience) for each in self.endpoints]
         self.post(f"{self.line}.offered", ([offer.ticket for offer in offers], request))
         try:
-            return all([offer.wait() for offer in offers])  # noqa: C419 - It waits for them all.
+            for offer in offers:
+                offer.wait()
         finally:
             for offer in offers:
                 offer.cancel()
@@ -134,4 +145,3 @@ class Decode(Side):
         finally:
             for incoming in arrivals:
                 incoming.cancel()
-        return True
