@@ -223,3 +223,21 @@ def test_a_split_is_even(weights, parts):
     if len(weights) % parts == 0:
         loads = [sum(weights[position] for position in share) for share in shares]
         assert max(loads) - min(loads) <= max(weights, default=0)
+
+
+def test_columns_cut_differently_are_found_for_rows_in_any_order():
+    ledger, lengths = Ledger(Settings(("t",))), [10, 11, 12, 13, 14]
+
+    def columns(*names):
+        return [
+            Column(names[0], [2, 3], [1, 1], lengths),
+            Column(names[1], [4, 1], [1, 1], lengths),
+        ]
+
+    ledger.add(columns("a", "b"), 0, None, 0)
+    ledger.write([3, 4, 0, 1, 2], columns("c", "b"), 4)
+    places = ledger.locate([0, 1, 2, 3, 4], "abc")
+    assert places.packs == [[0, 0, 1, 1, 1], [6, 6, 7, 6, 6], [5, 5, 5, 4, 4]]
+    assert places.indexes == [[0, 1, 0, 1, 2], [2, 3, 0, 0, 1], [0, 1, 2, 0, 1]]
+    assert [row.cells["c"].length(n) for n, row in ledger.rows.items()] == [12, 13, 14, 10, 11]
+    assert sorted(ledger.garbage) == [2, 3]

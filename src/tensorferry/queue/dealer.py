@@ -194,7 +194,7 @@ class Dealer:
             shares = [[row.id for row in rows]]
         else:
             by = want.balance_by
-            weights = [0 if by is None else sum(r.cells[by].length for r in u) for u in units]
+            weights = [0 if by is None else sum(r.cells[by].length(r.id) for r in u) for u in units]
             parts = split(weights, want.dp_size)
             shares = [[row.id for number in part for row in units[number]] for part in parts]
         seats = want.dp_size * want.replicas

@@ -93,7 +93,9 @@ def _saved(row: Row | None) -> bytes | None:
         return None
     for cell in row.cells.values():
         cell.pack.saved = True
-    cells = {name: (c.pack.number, c.index, c.length) for name, c in row.cells.items()}
+    cells = {
+        name: (c.pack.number, c.index(row.id), c.length(row.id)) for name, c in row.cells.items()
+    }
     group = (row.group.id, row.group.label, row.group.joined) if row.group else None
     return _encode(_Row(cells, row.owed, row.aside, row.tries, group))
 
@@ -172,7 +174,9 @@ def _load(
         for pack, nbytes in sizes.items():
             packs[pack] = Pack(pack, nbytes or 0, saved=True)
             ledger.nbytes += nbytes or 0
-        cells = {name: Cell(packs[n], i, length) for name, (n, i, length) in row.cells.items()}
+        cells = {
+            name: Cell(packs[n], number, i, (length,)) for name, (n, i, length) in row.cells.items()
+        }
         for cell in cells.values():
             cell.pack.users += 1
         restored = Row(number, now, row.owed, cells, aside=row.aside, tries=row.tries)

@@ -1,7 +1,9 @@
 """One queue's rows: the fields that each has, and where it stands with each task. No I/O."""
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensorferry.errors import Finished, Missing
 from tensorferry.queue.index import IdSet
@@ -46,10 +48,14 @@ class Ledger:
         """New rows, with consecutive ids. Returns the first."""
         self.check_new(labels is not None)
         self._learn(column.field for column in columns)
-        names, first = [column.field for column in columns], self.next_row
-        fields, owed = self.mask(names), (1 << len(self.tasks)) - 1
-        tables = map(dict, map(zip, itertools.repeat(names), self._cells(columns, first_pack)))
-        rows = [Row(n, now, owed, cells, None, fields) for n, cells in enumerate(tables, first)]
+        first, owed = self.next_row, (1 << len(self.tasks)) - 1
+        fields = self.mask(column.field for column in columns)
+        ids = range(first, first + len(columns[0].lengths))
+        rows = [
+            Row(number, now, owed, cells, None, fields)
+            for run, cells in self._cells(ids, columns, first_pack)
+            for number in run
+        ]
         self.next_row += len(rows)
         for row, label in zip(rows, labels or (), strict=False):
             unfilled = self._unfilled.get(label)
@@ -78,20 +84,20 @@ class Ledger:
         """Add or replace fields. Rows that have gone are passed over."""
         rows = self.find(ids)
         self._learn(column.field for column in columns)
-        names = [column.field for column in columns]
-        fields = self.mask(names)
+        fields = self.mask(column.field for column in columns)
         self._unlist(rows)
-        for number, cells in zip(ids, self._cells(columns, first_pack), strict=True):
-            if (row := self.rows.get(number)) is None:
-                self.let_go(cell.pack for cell in cells)
-                continue
-            for name, cell in zip(names, cells, strict=True):
-                old, row.cells[name] = row.cells.get(name), cell
-                if old and old.pack.saved:
-                    self.replaced.setdefault(number, []).append(old.pack)
-                elif old:
-                    self.let_go([old.pack])
-            row.fields |= fields
+        for run, cells in self._cells(ids, columns, first_pack):
+            before, after = None, cells
+            for number in run:
+                if (row := self.rows.get(number)) is None:
+                    self.let_go(cell.pack for cell in cells.values())
+                    continue
+                if row.fields & fields:
+                    self._replace(number, [row.cells[name] for name in cells if name in row.cells])
+                if row.cells is not before:
+                    before, after = row.cells, {**row.cells, **cells}
+                row.cells = after
+                row.fields |= fields
         self._list(rows)
 
     def find(self, ids: Iterable[int]) -> list[Row]:
@@ -105,18 +111,16 @@ class Ledger:
     def locate(self, ids: list[int], fields: Sequence[str]) -> Places:
         for number in itertools.filterfalse(self.rows.__contains__, ids):
             raise Missing(f"The queue has no row {number}.")
-        rows = [self.rows[number] for number in ids]
-        try:
-            columns = [[row.cells[field] for row in rows] for field in fields]
-        except KeyError as error:
-            lacking = next(row.id for row in rows if error.args[0] not in row.cells)
-            raise Missing(f"Row {lacking} has no field {error.args[0]!r} yet.") from None
-        return Places(
-            ids,
-            [row.group.label if row.group else None for row in rows],
-            [[cell.pack.number for cell in column] for column in columns],
-            [[cell.index for cell in column] for column in columns],
-        )
+        rows = list(map(self.rows.__getitem__, ids))
+        labels = [row.group.label if row.group else None for row in rows]
+        places = Places(ids, labels, [[] for _ in fields], [[] for _ in fields])
+        for cells, run in _runs(rows):
+            for field, packs, indexes in zip(fields, places.packs, places.indexes, strict=True):
+                if (cell := cells.get(field)) is None:
+                    raise Missing(f"Row {run[0]} has no field {field!r} yet.")
+                packs += [cell.pack.number] * len(run)
+                indexes += map(cell.index(0).__add__, run)
+        return places
 
     def hand_out(self, task: Task, rows: list[Row]) -> None:
         """The rows must be waiting for the task."""
@@ -181,9 +185,9 @@ class Ledger:
         if self.settings.group_size:
             self._note(self._with_groups([row for row in rows if row.group]))
 
-    def let_go(self, packs: Iterable[Pack]) -> None:
+    def let_go(self, packs: Iterable[Pack], users: int = 1) -> None:
         for pack in packs:
-            pack.users -= 1
+            pack.users -= users
             if not pack.users:
                 del self.packs[pack.number]
                 self.nbytes -= pack.nbytes
@@ -196,18 +200,35 @@ class Ledger:
         for field in new:
             self._bits[field] = 1 << len(self._bits)
 
-    def _cells(self, columns: list[Column], first_pack: int) -> Iterator[tuple[Cell, ...]]:
-        """Takes in the packs, and gives each row's cells."""
-        numbers, table = itertools.count(first_pack), []
+    def _cells(
+        self, ids: Sequence[int], columns: list[Column], first_pack: int
+    ) -> Iterator[tuple[Sequence[int], dict[str, Cell]]]:
+        """Takes in the packs, and gives each run of rows that can share their cells."""
+        numbers, table, edges = itertools.count(first_pack), [], set[int]()
+        if not isinstance(ids, range):
+            edges.update(at for at in range(1, len(ids)) if ids[at] != ids[at - 1] + 1)
         for column in columns:
-            cells: list[Cell] = []
-            for count, nbytes, number in zip(column.counts, column.sizes, numbers, strict=False):
-                pack = self.packs[number] = Pack(number, nbytes, count)
-                self.nbytes += nbytes
-                lengths = column.lengths[len(cells) : len(cells) + count]
-                cells += map(Cell, itertools.repeat(pack), range(count), lengths)
-            table.append(cells)
-        return zip(*table, strict=True)
+            packs = []
+            for count, nbytes in zip(column.counts, column.sizes, strict=True):
+                packs.append(pack := Pack(next(numbers), nbytes, count))
+                self.packs[pack.number] = pack
+            self.nbytes += sum(column.sizes)
+            starts = [0, *itertools.accumulate(column.counts)]
+            edges.update(starts)
+            table.append((column, packs, starts))
+        for start, end in itertools.pairwise(sorted(edges)):
+            cells = {}
+            for column, packs, starts in table:
+                at, lengths = bisect.bisect(starts, start) - 1, column.lengths[start:end]
+                cells[column.field] = Cell(packs[at], ids[start], start - starts[at], lengths)
+            yield ids[start:end], cells
+
+    def _replace(self, row: int, cells: list[Cell]) -> None:
+        for cell in cells:
+            if cell.pack.saved:
+                self.replaced.setdefault(row, []).append(cell.pack)
+            else:
+                self.let_go([cell.pack])
 
     def _enter(self, rows: list[Row]) -> None:
         self.rows |= {row.id: row for row in rows}
@@ -235,7 +256,8 @@ class Ledger:
                 if not group.members:
                     self._set_joined(group, -1)
                     del self.groups[group.id]
-        self.let_go([cell.pack for row in rows for cell in row.cells.values()])
+        for cells, run in _runs(rows):
+            self.let_go([cell.pack for cell in cells.values()], len(run))
 
     def _note(self, rows: list[Row]) -> None:
         if self.changed is not None:
@@ -293,6 +315,12 @@ class Ledger:
             unfilled[group.id] = group
         if not unfilled:
             del self._unfilled[group.label]
+
+
+def _runs(rows: list[Row]) -> Iterator[tuple[Mapping[str, Cell], list[int]]]:
+    """The ids of neighbours that share their cells."""
+    for cells, run in itertools.groupby(rows, operator.attrgetter("cells")):
+        yield cells, [row.id for row in run]
 
 
 def _groups_of(rows: list[Row]) -> Iterable[Group]:

@@ -1,5 +1,7 @@
 """What a ledger is made of. There are millions of these, so the garbage collector skips them."""
 
+from collections.abc import Mapping, Sequence
+
 import msgspec
 
 from tensorferry.queue.index import Index
@@ -15,10 +17,19 @@ class Pack(msgspec.Struct, gc=False):
     saved: bool = False  # Whether a row on disk may name it.
 
 
-class Cell(msgspec.Struct, gc=False):
+class Cell(msgspec.Struct, gc=False, frozen=True):
+    """One field of rows with consecutive ids, whose entries follow one another in a pack."""
+
     pack: Pack
-    index: int
-    length: int
+    first_row: int
+    first_index: int
+    lengths: Sequence[int]
+
+    def index(self, row: int) -> int:
+        return self.first_index + row - self.first_row
+
+    def length(self, row: int) -> int:
+        return self.lengths[row - self.first_row]
 
 
 class Group(msgspec.Struct, gc=False):
@@ -38,7 +49,7 @@ class Row(msgspec.Struct, gc=False):
     id: int
     born: float
     owed: int
-    cells: dict[str, Cell]
+    cells: Mapping[str, Cell]  # Shared with its neighbours.
     group: Group | None = None
     fields: int = 0
     flying: int = 0
