@@ -14,6 +14,7 @@ nanobind_add_module(_native NOMINSIZE
   native/module.cpp
   native/pool.cpp
   native/process.cpp
+  native/rows.cpp
   native/shelf.cpp
   native/socket.cpp
   native/store.cpp

@@ -7,13 +7,18 @@
 #include <vector>
 
 #include "buffer.h"
+#include "exchange.h"
 
 namespace nb = nanobind;
 
 namespace tensorferry {
+
+void bind_rows(nb::module_& module);
+
 namespace {
 
 constexpr const char* kUnconsumed = "dltensor";
+constexpr int kComplex = static_cast<int>(nb::dlpack::dtype_code::Complex);
 
 struct Managed {  // DLManagedTensor
   nb::dlpack::dltensor tensor;
@@ -28,16 +33,97 @@ struct Export {
 };
 
 // Leaves the capsule unconsumed, so it keeps the tensor's memory alive for as long as it lives.
-nb::tuple describe(nb::capsule capsule) {
+const nb::dlpack::dltensor& tensor_in(nb::handle capsule) {
   auto managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), kUnconsumed));
   if (!managed) throw nb::python_error();
-  const auto& tensor = managed->tensor;
-  auto axes = [&](const int64_t* values) {
-    return values ? nb::cast(std::vector<int64_t>(values, values + tensor.ndim)) : nb::list();
-  };
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset,
-                        tensor.dtype.code, tensor.dtype.bits * tensor.dtype.lanes,
-                        axes(tensor.shape), axes(tensor.strides));
+  return managed->tensor;
+}
+
+struct Imported {
+  explicit Imported(nb::handle capsule) : Imported(capsule, tensor_in(capsule)) {}
+
+  Imported(nb::handle keep, const nb::dlpack::dltensor& tensor) : owner(nb::borrow(keep)) {
+    on_cpu = tensor.device.device_type == nb::device::cpu::value;
+    data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    code = tensor.dtype.code;
+    bits = tensor.dtype.bits * tensor.dtype.lanes;
+    ndim = tensor.ndim;
+    nbytes = bits / 8;
+    axes.resize(2 * ndim);
+    for (int axis = ndim; axis--;) {
+      shape()[axis] = tensor.shape[axis];
+      strides()[axis] = tensor.strides ? tensor.strides[axis] * (bits / 8) : nbytes;
+      contiguous &= shape()[axis] == 1 || strides()[axis] == nbytes;
+      if (__builtin_mul_overflow(nbytes, shape()[axis], &nbytes))
+        throw nb::value_error("This tensor's size in bytes overflows.");
+    }
+  }
+
+  Py_ssize_t* shape() { return axes.data(); }
+  Py_ssize_t* strides() { return axes.data() + ndim; }
+
+  nb::object owner;
+  char* data;
+  int code, bits, ndim;
+  Py_ssize_t nbytes;
+  bool on_cpu, contiguous = true;
+  std::vector<Py_ssize_t> axes;  // A copy, since the tensor's own may be changed in place.
+};
+
+nb::object tuple_of(const Py_ssize_t* numbers, int count) {
+  nb::object tuple = nb::steal(PyTuple_New(count));
+  if (!tuple) throw nb::python_error();
+  for (int i = 0; i < count; ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
+  return tuple;
+}
+
+int export_buffer(PyObject* self, Py_buffer* view, int flags) {
+  Imported& tensor = *nb::inst_ptr<Imported>(self);
+  if ((flags & ~PyBUF_WRITABLE) != PyBUF_STRIDES) {
+    view->obj = nullptr;
+    PyErr_SetString(PyExc_BufferError, "An imported tensor has strides, and no format.");
+    return -1;
+  }
+  if (PyBuffer_FillInfo(view, self, tensor.data, tensor.nbytes, 0, flags) != 0) return -1;
+  view->itemsize = tensor.bits / 8;
+  view->ndim = tensor.ndim;
+  view->shape = tensor.shape();
+  view->strides = tensor.strides();
+  return 0;
+}
+
+PyType_Slot imported_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)},
+                                {0, nullptr}};
+
+Imported import_through(nb::handle exporter, nb::handle tensor) {
+  if (!PyCapsule_CheckExact(exporter.ptr())) return Imported(exporter(tensor));
+  const Exchange& api = Exchange::in(exporter);
+  if (!api.describe) return Imported(tensor.attr("__dlpack__")());
+  nb::dlpack::dltensor found;
+  if (api.describe(tensor.ptr(), &found) != 0) throw nb::python_error();
+  return {tensor, found};
+}
+
+// What `Tensor.__dlpack__` does, at a fraction of its cost. Whatever this declines, that explains.
+nb::object import_torch(nb::handle exporter, nb::handle tensor) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg"),
+                          is_conj = PyUnicode_InternFromString("is_conj"),
+                          requires_grad = PyUnicode_InternFromString("requires_grad");
+  auto is_true = [](const nb::object& answer) { return answer.is(Py_True); };
+  try {
+    if (is_true(tensor.attr(is_neg)())) return nb::none();
+    // A detached tensor keeps this memory even if a parameter's `data` is replaced.
+    bool detach = is_true(tensor.attr(requires_grad));
+    Imported found =
+        import_through(exporter, detach ? tensor.attr("detach")() : nb::borrow(tensor));
+    if (!found.on_cpu || (found.nbytes && !found.data)) return nb::none();
+    if (found.code == kComplex && is_true(tensor.attr(is_conj)())) return nb::none();
+    return nb::cast(std::move(found));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return nb::none();
+  }
 }
 
 void release(Managed* managed) {
@@ -91,7 +177,16 @@ nb::object make_cuda_capsule(nb::object owner, uintptr_t address, int32_t device
 }  // namespace
 
 void bind_dlpack(nb::module_& module) {
-  module.def("describe_capsule", describe);
+  nb::class_<Imported>(module, "Imported", nb::type_slots(imported_slots))
+      .def(nb::init<nb::handle>())
+      .def_ro("nbytes", &Imported::nbytes)
+      .def_ro("contiguous", &Imported::contiguous)
+      .def_prop_ro("address", [](Imported& self) { return reinterpret_cast<uintptr_t>(self.data); })
+      .def_prop_ro("dtype", [](Imported& self) { return nb::make_tuple(self.code, self.bits); })
+      .def_prop_ro("shape", [](Imported& self) { return tuple_of(self.shape(), self.ndim); })
+      .def_prop_ro("strides", [](Imported& self) { return tuple_of(self.strides(), self.ndim); });
+  module.def("import_torch", import_torch);
+  bind_rows(module);
   module.def("make_capsule", make_capsule);
   module.def("make_cuda_capsule", make_cuda_capsule);
   module.def("address_of",

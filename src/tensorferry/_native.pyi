@@ -62,8 +62,31 @@ def remap_privately(view: NDArray[Any], fd: int, offset: int, /) -> None:
     """Make a view from `map`, which shows the file from `offset`, copy-on-write."""
 
 def madvise(address: int, nbytes: int, advice: int, /) -> None: ...
-def describe_capsule(capsule: object, /) -> tuple[int, int, int, list[int], list[int]]:
-    """Address, DLPack type code, bits, shape, and strides in elements (empty if row-major)."""
+
+class Imported:
+    """A DLPack tensor, whose memory it keeps alive. On the host, it is a buffer for `Walk.over`."""
+
+    address: int
+    dtype: tuple[int, int]  # DLPack's type code, and bits.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    nbytes: int
+    contiguous: bool
+    def __init__(self, capsule: object, /) -> None: ...
+
+def import_torch(exporter: object, tensor: object, /) -> Imported | None:
+    """None unless the tensor's values lie, as they are, in strided host memory.
+
+    `exporter` is the capsule of DLPack's C exchange API, or a function that gives a tensor's own.
+    """
+
+def split_rows(
+    exchange: object, flat: NDArray[Any], code: int, axes: bytes, indexes: Sequence[int], /
+) -> list[Any]:
+    """Some of a pack's rows, as tensors of the framework whose C exchange API this is."""
+
+def measure_rows(buffers: list[Any], /) -> tuple[list[int], list[int], bytes]:
+    """Each one's bytes, and first axis or -1; and as int64, each one's ndim and then its shape."""
 
 def make_capsule(array: NDArray[Any], code: int, /) -> object:
     """A DLPack capsule that keeps the array alive. Its strides must be whole elements."""

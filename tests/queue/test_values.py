@@ -3,6 +3,9 @@ import numpy as np
 import pytest
 import torch
 
+from tensorferry import _native
+from tensorferry.queue import packs
+from tensorferry.tensors.codec import encode
 from tensorferry.tensors.frameworks import from_numpy
 from tests.queue.workers import take
 from tests.support import FRAMEWORKS, facts, pointer, random_bits
@@ -55,6 +58,40 @@ def test_strided_swapped_and_differentiable_tensors(queue):
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
     queue.put({"x": nested})
     assert_same(take(queue, 2)["x"], nested.unbind())
+
+
+def test_rows_that_only_torch_can_join(queue):
+    values = torch.tensor([1 + 2j, 3 - 4j, 5j])
+    for column in ([values[1:], values.conj(), values[0]], [values.real, values.conj().imag]):
+        assert [x.tolist() for x in through(queue, column)["x"]] == [x.tolist() for x in column]
+    with pytest.raises(TypeError, match="entry 1"):
+        queue.put({"x": [torch.ones(2), torch.ones(2).to_sparse()]})
+
+
+def test_a_put_leaves_its_tensors_resizable(queue):
+    column = [torch.ones(2), torch.ones(3)]
+    queue.put({"x": column})
+    assert len(column[0].resize_(1000)) == 1000
+
+
+def test_a_torch_row_cannot_reach_its_neighbours(queue):
+    first, second = through(queue, [torch.ones(3), torch.ones(40)])["x"]
+    with pytest.raises(RuntimeError, match="not resizable"):
+        second.resize_(50)
+    assert first.untyped_storage().nbytes() == 12
+
+
+def test_a_torch_with_no_exchange_api_gets_the_same_rows(queue, monkeypatch):
+    monkeypatch.setattr(packs, "_exchange_for", lambda _: None)
+    column = [torch.rand(shape) for shape in [(2, 3), (), (1, 0, 2), (70,)]]
+    assert_same(through(queue, column)["x"], column)
+
+
+@pytest.mark.parametrize("axes", [[1, 33], [1, 17, 1, 1], [2, 1], [-1], [1, -1], [2, 1 << 62, 4]])
+def test_shapes_that_do_not_fit_their_pack_are_refused(axes):
+    data = _native.join(encode((torch.ones(32), np.array(axes, "<i8").tobytes())).parts)
+    with pytest.raises(ValueError, match="do not fit"):
+        packs.read(np.frombuffer(bytearray(data), np.uint8), [0], None)
 
 
 def test_a_field_holds_any_store_value(queue):

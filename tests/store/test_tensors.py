@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from tensorferry import Missing
+from tensorferry import Corrupt, Missing, _native
+from tensorferry.store import calls
+from tensorferry.store.client import run_on
+from tensorferry.tensors.codec import Encoded, encode
 from tensorferry.tensors.dtypes import DTYPES
 from tensorferry.tensors.frameworks import from_numpy
 from tests.store.clients import MIB, is_patterned, patterned
@@ -53,6 +56,14 @@ def test_an_in_place_operation_never_changes_the_store(embedded, framework, nbyt
     tensor.add_(tensor)
     assert int(tensor[3]) == 6
     assert is_patterned(store.get("k"), 0)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_truncated_tensor_is_corrupt(embedded, framework):
+    store, data = embedded(), _native.join(encode(np.ones(100)).parts)[:128]
+    run_on(store, calls.write, ["k"], [Encoded([data], len(data))], None, False)
+    with pytest.raises(Corrupt, match="malformed"):
+        store.get("k", framework=framework)
 
 
 def test_a_state_dict_goes_in_and_out(store):

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
-from tensorferry import Unavailable
+from tensorferry import Unavailable, _native
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.bits import to_numpy
 from tensorferry.tensors.dtypes import DTYPES, dtype_name, itemsize, numpy_dtype
@@ -137,3 +137,37 @@ def test_what_cannot_be_viewed_is_refused():
         to_numpy(OnRocm())
     with pytest.raises(ValueError, match="Unknown framework 'os'"):
         from_numpy(sample(), "os")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Prototype and deprecated kinds of tensor.
+@pytest.mark.parametrize("by_capsule", [False, True], ids=["exchange API", "older torch"])
+def test_only_plain_values_in_host_memory_are_imported_quickly(by_capsule):
+    import torch
+
+    exporter = torch.to_dlpack if by_capsule else torch.Tensor.__dlpack_c_exchange_api__
+    grid = torch.arange(12.0, requires_grad=True).reshape(3, 4)
+    for plain in (grid, grid.T[1:], grid[0, 1], grid[:0], grid[0].expand(2, 4), grid.bfloat16()):
+        found = _native.import_torch(exporter, plain)
+        assert (found.shape, found.contiguous) == (plain.shape, plain.is_contiguous())
+        expected = plain.detach().contiguous().reshape(-1).view(torch.uint8)
+        assert _native.join([found]) == bytes(expected.tolist())
+    for other in (
+        torch.tensor([1j]).conj(),
+        torch.tensor([1j]).conj().imag,
+        torch.ones(2, device="meta"),
+        torch.ones(2).to_sparse(),
+        torch.ones(2, 2).to_sparse_csr(),
+        torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8),
+        torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    ):
+        assert _native.import_torch(exporter, other) is None
+
+
+def test_a_view_outlives_a_parameters_data():
+    import torch
+
+    parameter = torch.nn.Parameter(torch.full((1 << 20,), 7.0))
+    view = to_numpy(parameter)
+    parameter.data = torch.zeros(1)
+    torch.zeros(1 << 20)
+    assert (view == 7).all()

@@ -5,20 +5,25 @@ of many rows, and alike tensors are joined into one.
 """
 
 import bisect
+import functools
 import itertools
 import math
+import operator
 import struct
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorferry import _native
 from tensorferry.queue.protocol import Column
-from tensorferry.store.values import Source, unpack
+from tensorferry.store.values import Source, privately, tensor_maker
 from tensorferry.tensors.aligned import ALIGNMENT
-from tensorferry.tensors.codec import Encoded, encode
-from tensorferry.tensors.frameworks import framework_of, from_numpy
+from tensorferry.tensors.codec import Encoded, Pieced, encode, map_frames, outline
+from tensorferry.tensors.dlpack import NAMES, import_quickly, quick_importer, torch_exchange
+from tensorferry.tensors.dtypes import DTYPES, carrier, numpy_name
+from tensorferry.tensors.frameworks import converter, framework_of, from_numpy
 
 # One row keeps its whole pack alive, and a remote reader fetches all of it.
 PACK_ROWS = 128
@@ -26,6 +31,7 @@ PACK_BYTES = 1 << 20
 _MAP_BYTES = 256 << 10  # Smaller packs are copied for torch: a process has few mappings.
 _ZEROS = [bytes(count) for count in range(ALIGNMENT)]
 _MAX_LENGTH = 1 << 40
+_dtype_of = operator.attrgetter("dtype")
 
 
 def count_rows(field: str, column: Any) -> int:
@@ -80,15 +86,14 @@ def _stacked(rows: Any) -> _Packed:
 
 
 def _listed(rows: list[Any]) -> _Packed:
-    alike = _alike(rows)
-    if alike is None:
+    if (alike := _alike(rows)) is None:
         return list(map(_length, rows)), _as_lists(rows)
-    shapes = [row.shape for row in alike]
-    lengths = [shape[0] for shape in shapes] if all(shapes) else list(map(_length, rows))
-    counts = list(map(math.prod, shapes))
-    if sum(counts) * rows[0].itemsize > PACK_BYTES * len(rows) // 2:
+    sizes, lengths, axes = _native.measure_rows(alike.buffers)
+    if -1 in lengths:
+        lengths = list(map(_length, rows))
+    if sum(sizes) > PACK_BYTES * len(rows) // 2:
         return lengths, _as_lists(rows)
-    return lengths, _joined(rows[0], alike, shapes, counts)
+    return lengths, _joined(rows, alike, sizes, axes)
 
 
 def _length(value: Any) -> int:
@@ -102,24 +107,36 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes | list | tuple) else 1
 
 
-def _alike(rows: list[Any]) -> list[Any] | None:
-    """The rows, as numpy views if they can be, if they are tensors that can be joined."""
-    kind, torch = type(rows[0]), sys.modules.get("torch")
-    if len(rows) < 2 or len(set(map(type, rows))) > 1:
+class _Alike(NamedTuple):
+    """Tensors that can be joined, as buffers. With no `dtype`, those have only the shapes."""
+
+    buffers: list[Any]
+    framework: str
+    dtype: str | None
+
+
+def _alike(rows: list[Any]) -> _Alike | None:
+    kind: type = type(rows[0])
+    importer = quick_importer(kind)
+    if len(rows) < 2 or not (importer or kind is np.ndarray) or not _same(list(map(type, rows))):
         return None
-    if torch and kind is torch.Tensor:
-        try:
-            rows = list(map(kind.numpy, rows))
-        except (TypeError, RuntimeError):  # bfloat16, on a GPU, or with a gradient, for example.
-            forms = {(r.dtype, r.device, r.layout, r.is_nested or r.is_quantized) for r in rows}
-            return (
-                rows if forms == {(rows[0].dtype, rows[0].device, torch.strided, False)} else None
-            )
-    elif kind is not np.ndarray:
+    if not _same(list(map(_dtype_of, rows))):
         return None
-    dtype = rows[0].dtype
-    is_plain = dtype.isnative and dtype.kind in "biufcV" and dtype.itemsize
-    return rows if is_plain and [row.dtype for row in rows].count(dtype) == len(rows) else None
+    if not importer:
+        dtype = numpy_name(rows[0].dtype)
+        return _Alike(rows, "numpy", dtype) if dtype in DTYPES else None
+    if (first := import_quickly(rows[0])) and all(imported := list(map(importer, rows))):
+        return _Alike(imported, "torch", NAMES[first.dtype])
+    forms = {(row.device, row.layout, row.is_nested or row.is_quantized) for row in rows}
+    if forms != {(rows[0].device, sys.modules["torch"].strided, False)}:
+        return None
+    item = np.empty((), f"V{rows[0].itemsize}")
+    outlines = [np.ndarray(row.shape, item.dtype, item, 0, [0] * row.ndim) for row in rows]
+    return _Alike(outlines, "torch", None)
+
+
+def _same(items: list[Any]) -> bool:
+    return items.count(items[0]) == len(items)
 
 
 def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:
@@ -134,67 +151,83 @@ def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:
 
 
 def _joined(
-    like: Any, rows: list[Any], shapes: list[Any], counts: list[int]
+    rows: list[Any], alike: _Alike, sizes: list[int], axes: bytes
 ) -> Iterator[tuple[int, Encoded]]:
-    itemsize = like.itemsize
-    nbytes = [count * itemsize for count in counts]
-    gaps = [-size % ALIGNMENT for size in nbytes]
-    for start, end in _cuts(nbytes):
-        numbers = [number for shape in shapes[start:end] for number in (len(shape), *shape)]
-        axes = struct.pack(f"<{len(numbers)}q", *numbers)
-        pieces: list[Any] = [None] * (2 * (end - start))
-        if type(rows[0]) is np.ndarray:
-            # The rows take the place of a stand-in's frame, so each is copied only once.
-            pieces[::2], pieces[1::2] = rows[start:end], [_ZEROS[gap] for gap in gaps[start:end]]
-            total = (sum(nbytes[start:end]) + sum(gaps[start:end])) // itemsize
-            (header, _, *rest), size = encode((_stand_in(like, total), axes))
-            yield end - start, Encoded([header, *pieces, *rest], size)
+    for cut in _cuts(sizes):
+        buffers = alike.buffers[cut]
+        if len(buffers) < len(rows):
+            _, _, axes = _native.measure_rows(buffers)
+        gaps = [_ZEROS[-size % ALIGNMENT] for size in sizes[cut]]
+        if alike.dtype:
+            nbytes = sum(sizes[cut]) + sum(map(len, gaps))
+            flat = Pieced(_in_turn(buffers, gaps), nbytes, alike.dtype, alike.framework)
         else:
-            zeros = {gap: like.new_zeros(gap // itemsize) for gap in set(gaps[start:end])}
-            pieces[::2] = [row.detach().reshape(-1) for row in rows[start:end]]
-            pieces[1::2] = [zeros[gap] for gap in gaps[start:end]]
-            yield end - start, encode((sys.modules["torch"].cat(pieces), axes))
+            flat = _joined_by_torch(rows[cut], gaps)
+        yield len(buffers), encode((flat, axes))
 
 
-def _stand_in(like: Any, count: int) -> Any:
-    if type(like) is np.ndarray:
-        return np.ndarray(count, like.dtype, _ZEROS[-1], 0, [0])
-    return like.new_empty_strided((count,), (0,))
+def _joined_by_torch(rows: list[Any], gaps: list[bytes]) -> Any:
+    """For tensors on an accelerator, or whose memory does not hold their values yet."""
+    zeros = {gap: rows[0].new_zeros(len(gap) // rows[0].itemsize) for gap in set(gaps)}
+    flat = [row.detach().reshape(-1) for row in rows]
+    return sys.modules["torch"].cat(_in_turn(flat, [zeros[gap] for gap in gaps]))
 
 
-def _cuts(nbytes: list[int]) -> Iterator[tuple[int, int]]:
-    totals, start = [0, *itertools.accumulate(nbytes)], 0
-    while start < len(nbytes):
+def _in_turn(first: list[Any], second: list[Any]) -> list[Any]:
+    both = first * 2
+    both[::2], both[1::2] = first, second
+    return both
+
+
+def _cuts(sizes: list[int]) -> Iterator[slice]:
+    """A small remainder goes with the pack before it, since a pack has a cost of its own."""
+    totals, start = [0, *itertools.accumulate(sizes)], 0
+    while totals[-1] - totals[start] > PACK_BYTES * 3 // 2 and start < len(sizes) - 1:
         end = max(start + 1, bisect.bisect(totals, totals[start] + PACK_BYTES) - 1)
-        yield start, end
+        yield slice(start, end)
         start = end
+    yield slice(start, None)
 
 
 def read(source: Source, indexes: Sequence[int], framework: str | None) -> list[Any]:
     """Some of a pack's rows."""
-    via_numpy = framework not in (None, "numpy", "torch")  # The others cannot slice as views.
-    copy = False if source.nbytes >= _MAP_BYTES else None
-    value = unpack(source, "numpy" if via_numpy else framework, copy)
+    value, copy = outline(source), False if source.nbytes >= _MAP_BYTES else None
     if type(value) is list:
-        value = unpack(source, framework, copy) if via_numpy else value
-        return [value[index] for index in indexes]
-    rows = _split(value, indexes) if type(value) is tuple else [value[i] for i in indexes]
-    return [from_numpy(np.asarray(row), str(framework)) for row in rows] if via_numpy else rows
+        make_tensor = tensor_maker(source, framework, copy)
+        return [map_frames(value[index], make_tensor) for index in indexes]
+    frame, axes = value if type(value) is tuple else (value, None)
+    target = framework or frame.framework
+    if axes and target == "torch" and (exchange := _exchange_for(frame.dtype)) and not _in_worker():
+        flat = frame.view(privately(source, copy))
+        return _native.split_rows(exchange, flat, DTYPES[frame.dtype][0], axes, indexes)
+    via_numpy = target not in ("numpy", "torch")  # The others cannot slice as views.
+    whole = tensor_maker(source, "numpy" if via_numpy else target, copy)(frame)
+    rows = _split(whole, axes, indexes) if axes else [whole[index] for index in indexes]
+    return [from_numpy(np.asarray(row), target) for row in rows] if via_numpy else rows
 
 
-def _split(joined: tuple[Any, ...], indexes: Sequence[int]) -> list[Any]:
-    flat, axes = joined
+@functools.cache
+def _exchange_for(dtype: str) -> object | None:
+    converter("torch")(np.empty(0, carrier(dtype)), dtype)  # TypeError if torch lacks the dtype.
+    return torch_exchange()
+
+
+def _in_worker() -> bool:
+    """A DataLoader sends each storage in a file of its own, so there a pack's rows share one."""
+    return sys.modules["torch"].utils.data.get_worker_info() is not None
+
+
+def _split(flat: Any, axes: bytes, indexes: Sequence[int]) -> list[Any]:
     unit, numbers = ALIGNMENT // flat.itemsize, struct.unpack(f"<{len(axes) // 8}q", axes)
     shapes, counts = [], list(numbers[1::2])
     if set(numbers[::2]) != {1}:
         rest = iter(numbers)
         shapes = [tuple(itertools.islice(rest, ndim)) for ndim in rest]
         counts = list(map(math.prod, shapes))
-    sizes = counts * 2
-    sizes[::2], sizes[1::2] = counts, [-count % unit for count in counts]
+    sizes = _in_turn(counts, [-count % unit for count in counts])
     if type(flat) is not np.ndarray and 2 * len(indexes) > len(counts):
         pieces = flat.unsafe_split_with_sizes(sizes)  # Only unsafe for a tensor with a gradient.
-        rows = [pieces[2 * i] for i in indexes]
+        rows = list(map(pieces[::2].__getitem__, indexes))
     else:
         edges = [0, *itertools.accumulate(sizes)]
         rows = [flat[edges[2 * i] : edges[2 * i + 1]] for i in indexes]

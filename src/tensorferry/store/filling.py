@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorferry import _native
 from tensorferry.cuda import copies
 from tensorferry.cuda.streams import Event
@@ -9,9 +11,11 @@ from tensorferry.store.values import Source
 from tensorferry.tensors import accelerators, codec
 from tensorferry.tensors.bits import writable_bits
 from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dlpack import OtherAccelerator
-from tensorferry.tensors.dtypes import Array, dtype_name
+from tensorferry.tensors.dlpack import NAMES, OtherAccelerator, import_quickly
+from tensorferry.tensors.dtypes import Array, dtype_name, numpy_name
 from tensorferry.tensors.frameworks import converter, framework_of
+
+_Destination = Array | DeviceArray | _native.Imported | None
 
 
 class Filling:
@@ -19,14 +23,14 @@ class Filling:
 
     def __init__(self) -> None:
         self._sources: list[Array] = []
-        self._destinations: list[Array] = []
+        self._destinations: list[Array | _native.Imported] = []
         self._on_gpu: list[tuple[DeviceArray, Array]] = []
         self._elsewhere: list[tuple[Any, Array, str]] = []  # Tensor, bits, dtype.
         self._after: list[Event] = []
 
     def match(self, source: Source, out: Any, name: str) -> Any:
         """The value as it will be once filled: with the tensors of `out` in place of its own."""
-        return self._match(codec.decode(source, lambda frame: frame), out, source, name)
+        return self._match(codec.outline(source), out, source, name)
 
     def follow(self, stream: object) -> bool:
         """Call it on the caller's thread, once all are matched. Whether any is on a CUDA GPU."""
@@ -40,12 +44,15 @@ class Filling:
         for out, bits, dtype in self._elsewhere:
             framework = str(framework_of(out))
             accelerators.assign(out, converter(framework)(bits, dtype), framework)
-        walks = map(_native.Walk.over, (self._sources, self._destinations))
-        _native.copy(*walks, _native.Gate())  # type: ignore[call-arg, arg-type]
+        walks = _native.Walk.over(self._sources), _native.Walk.over(self._destinations)
+        _native.copy(*walks, _native.Gate())
 
     def _match(self, stored: Any, out: Any, source: Source, path: str) -> Any:
         if type(stored) is codec.Frame:
-            destination, bits = _checked(stored, out, path), stored.view(source)
+            destination: _Destination = _plainly_fits(stored, out)
+            if destination is None:
+                destination = _checked(stored, out, path)
+            bits = stored.view(source)
             if destination is None:
                 self._elsewhere.append((out, bits, stored.dtype))
             elif isinstance(destination, DeviceArray):
@@ -84,6 +91,18 @@ def _has_tensor(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
     return type(value) is codec.Frame or framework_of(value) is not None
+
+
+def _plainly_fits(frame: codec.Frame, out: Any) -> Array | _native.Imported | None:
+    """Its memory, if it is the usual thing: contiguous, on the host and of the right form."""
+    memory: Array | _native.Imported
+    if type(out) is np.ndarray and out.flags.carray:
+        memory, dtype = out, numpy_name(out.dtype)
+    elif (imported := import_quickly(out)) and imported.contiguous:
+        memory, dtype = imported, NAMES[imported.dtype]
+    else:
+        return None
+    return memory if dtype == frame.dtype and [*memory.shape] == frame.shape else None
 
 
 def _checked(frame: codec.Frame, out: Any, path: str) -> Array | DeviceArray | None:

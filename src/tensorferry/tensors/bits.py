@@ -8,7 +8,7 @@ import numpy as np
 from tensorferry.errors import CudaError
 from tensorferry.tensors import accelerators
 from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dlpack import OtherAccelerator, import_array
+from tensorferry.tensors.dlpack import OtherAccelerator, host_array, import_array, import_quickly
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, numpy_dtype
 from tensorferry.tensors.frameworks import framework_of
 
@@ -104,6 +104,8 @@ def view_bits(tensor: Any) -> Bits:
     if isinstance(tensor, np.ndarray):
         dtype = dtype_name(tensor.dtype)
         return Bits(np.asarray(tensor).view(carrier(dtype)), dtype)
+    if imported := import_quickly(tensor):
+        return Bits(*host_array(imported))
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(
             f"Expected a numpy, torch, JAX or Paddle tensor, not {type(tensor).__name__}."

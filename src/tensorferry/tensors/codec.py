@@ -1,6 +1,18 @@
 """Values as bytes: a typed header, then raw frames aligned to 64. docs/formats.md is the spec."""
 
-from tensorferry.tensors.decoder import Frame, decode, lone_tensor
-from tensorferry.tensors.encoder import Blank, Encoded, Part, blank_header, encode
+from tensorferry.tensors.decoder import Frame, decode, lone_tensor, map_frames, outline
+from tensorferry.tensors.encoder import Blank, Encoded, Part, Pieced, blank_header, encode
 
-__all__ = ["Blank", "Encoded", "Frame", "Part", "blank_header", "decode", "encode", "lone_tensor"]
+__all__ = [
+    "Blank",
+    "Encoded",
+    "Frame",
+    "Part",
+    "Pieced",
+    "blank_header",
+    "decode",
+    "encode",
+    "lone_tensor",
+    "map_frames",
+    "outline",
+]

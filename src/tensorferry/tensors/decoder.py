@@ -39,6 +39,7 @@ _FIELDS = {
     COMPLEX: (float, float),
     SCALAR: (str, bytes),
 }
+_PLAIN = {int, bool, float, str, bytes, type(None)}
 _FRAMEWORKS = "numpy", "torch", "jax", "paddle"
 _MAX_AXES = 64
 _unpack = msgspec.msgpack.Decoder().decode
@@ -62,10 +63,14 @@ class Frame(msgspec.Struct, gc=False):
 
 def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
     """The value in a buffer. Tensors are whatever `make_tensor` returns."""
+    return map_frames(outline(memory), make_tensor)
+
+
+def outline(memory: Any) -> Any:
+    """The value in a buffer, with a Frame for each tensor."""
     view = memoryview(memory)
-    if lone := lone_tensor(view[:ALIGNMENT].tobytes()):
-        return make_tensor(lone)
-    return _map_frames(_parse(view), make_tensor)
+    is_lone = view[PREFIX.size : PREFIX.size + 2] == _TENSOR_NODE
+    return (is_lone and lone_tensor(view[:ALIGNMENT].tobytes())) or _parse(view)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,7 +83,6 @@ def lone_tensor(start: bytes) -> Frame | None:
 
 
 def _parse(view: memoryview) -> Any:
-    """The value, with a Frame for each tensor."""
     try:
         magic, length = PREFIX.unpack_from(view)
         if magic != MAGIC:
@@ -89,14 +93,14 @@ def _parse(view: memoryview) -> Any:
         raise _malformed(error) from None
 
 
-def _map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
+def map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
     kind = type(value)
     if kind is Frame:
         return change(value)
     if kind in SEQUENCES:
-        return kind([_map_frames(item, change) for item in value])
+        return kind([map_frames(item, change) for item in value])
     if kind in MAPPINGS:
-        return kind((key, _map_frames(item, change)) for key, item in value.items())
+        return kind((key, map_frames(item, change)) for key, item in value.items())
     return value
 
 
@@ -113,7 +117,7 @@ class _Decoder:
 
     def value(self, node: Any, depth: int) -> Any:
         if type(node) is not list:
-            if isinstance(node, int | float | str | bytes | None):
+            if type(node) in _PLAIN:
                 return node
             raise ValueError(f"it has a {type(node).__name__} in its header")
         tag, *fields = node

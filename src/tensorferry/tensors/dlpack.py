@@ -1,6 +1,8 @@
 """Tensors to and from DLPack, in every dtype of the table."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from tensorferry.errors import Unavailable
 from tensorferry.tensors.device import CUDA, DeviceArray
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier
 
-_NAMES = {key: name for name, key in DTYPES.items()}
+NAMES = {key: name for name, key in DTYPES.items()}
 _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # Also pinned memory of CUDA and of ROCm.
 _CUDA_DEVICES = (CUDA, 13)  # Also managed memory.
@@ -34,12 +36,51 @@ class Exporter:
         return _CPU, 0
 
 
-class _Imported:
-    """The base object of an imported array: its capsule keeps the framework's memory alive."""
+class _Base:
+    """The base object of an imported array, which keeps the framework's memory alive."""
 
-    def __init__(self, capsule: object, interface: dict[str, object]) -> None:
-        self.capsule = capsule
-        self.__array_interface__ = interface
+    def __init__(self, tensor: _native.Imported, dtype: str) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.address, False),
+            "typestr": carrier(dtype).str,
+            "shape": tensor.shape,
+            "strides": tensor.strides,
+        }
+
+
+def torch_exchange() -> object | None:
+    """The capsule of torch's C exchange API, unless it is too old to have one."""
+    return getattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__", None)
+
+
+@functools.lru_cache(maxsize=256)
+def quick_importer(kind: type) -> Callable[[Any], _native.Imported | None] | None:
+    """For torch's own classes, since a subclass may mean anything by its memory.
+
+    The importer gives None for a tensor that is not just its values in host memory.
+    """
+    torch = sys.modules.get("torch")
+    if torch and kind.__module__.startswith("torch") and kind in (torch.Tensor, torch.nn.Parameter):
+        exporter = torch_exchange() or torch.utils.dlpack.to_dlpack
+        return functools.partial(_native.import_torch, exporter)
+    return None
+
+
+def import_quickly(tensor: Any) -> _native.Imported | None:
+    """A torch tensor in host memory, with a dtype of the table; or else None."""
+    kind: type = type(tensor)
+    imported = importer(tensor) if (importer := quick_importer(kind)) else None
+    return imported if imported and imported.dtype in NAMES else None
+
+
+def host_array(tensor: _native.Imported) -> tuple[Array, str]:
+    """A view of its bits, and the name of its dtype."""
+    name = NAMES[tensor.dtype]
+    if not tensor.nbytes:
+        return np.empty(tensor.shape, carrier(name)), name
+    return np.asarray(_Base(tensor, name)), name
 
 
 def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArray, str]:
@@ -61,24 +102,13 @@ def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArra
             "This tensor is on an accelerator other than a CUDA GPU, so tensorferry cannot use its "
             "memory in place. Move it to the CPU first."
         )
-    address, code, bits, shape, strides = _native.describe_capsule(capsule)
-    if (code, bits) not in _NAMES:
+    found = _native.Imported(capsule)
+    if (name := NAMES.get(found.dtype)) is None:
         raise ValueError(f"Unsupported dtype {tensor.dtype}.")
-    name = _NAMES[code, bits]
-    dtype = carrier(name)
-    if 0 in shape:
-        return np.empty(shape, dtype), name
-    steps = tuple(stride * dtype.itemsize for stride in strides) or None
-    if kind in _CUDA_DEVICES:
-        return DeviceArray(address, tuple(shape), steps, name, device, capsule, framework), name
-    interface: dict[str, object] = {
-        "version": 3,
-        "data": (address, False),
-        "typestr": dtype.str,
-        "shape": tuple(shape),
-        "strides": steps,
-    }
-    return np.asarray(_Imported(capsule, interface)), name
+    if kind in _HOST_DEVICES or not found.nbytes:
+        return host_array(found)
+    array = DeviceArray(found.address, found.shape, found.strides, name, device, found, framework)
+    return array, name
 
 
 def _cuda_capsule(tensor: Any, framework: str | None, device: int) -> object:

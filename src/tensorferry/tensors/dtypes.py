@@ -61,7 +61,7 @@ def numpy_dtype(name: str) -> DType:
 def dtype_name(dtype: object) -> str:
     """The table's name for a name, or for a dtype object of numpy, torch, JAX or Paddle."""
     if isinstance(dtype, type | np.dtype):
-        name = _numpy_name(np.dtype(dtype))
+        name = numpy_name(np.dtype(dtype))
     elif isinstance(dtype, str) or type(dtype).__module__.partition(".")[0] in ("torch", "paddle"):
         name = str(dtype).removeprefix("torch.").removeprefix("paddle.")
     else:
@@ -71,4 +71,4 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
-_numpy_name = functools.lru_cache(maxsize=64)(np.dtype.__str__)  # numpy builds it in Python.
+numpy_name = functools.lru_cache(maxsize=64)(np.dtype.__str__)  # numpy builds it in Python.

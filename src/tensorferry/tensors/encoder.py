@@ -1,6 +1,7 @@
 """From a value to the parts of its bytes. No tensor is copied."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +11,8 @@ from tensorferry import _native
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.bits import Bits, readable_bits
 from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dtypes import Array
+from tensorferry.tensors.dlpack import NAMES, import_quickly
+from tensorferry.tensors.dtypes import Array, itemsize
 from tensorferry.tensors.frameworks import framework_of
 from tensorferry.tensors.nodes import (
     BIG_INT,
@@ -30,13 +32,22 @@ MAX_CONTAINERS = 1 << 20
 
 _INLINE_BYTES = 4096
 _PADDING = [bytes(n) for n in range(ALIGNMENT)]
-Part = Array | DeviceArray | bytes
+Part = Array | DeviceArray | _native.Imported | bytes
 
 
 class Blank(NamedTuple):
     """A tensor whose bytes the caller will fill in. It can only be a whole value."""
 
     shape: tuple[int, ...]
+    dtype: str
+    framework: str
+
+
+class Pieced(NamedTuple):
+    """Within a value, a flat tensor whose bytes are these parts end to end."""
+
+    parts: list[Part]
+    nbytes: int
     dtype: str
     framework: str
 
@@ -49,10 +60,15 @@ class Encoded(NamedTuple):
 
 
 def encode(value: Any) -> Encoded:
-    if type(value) is np.ndarray and value.dtype.isnative:  # The usual value, whose header repeats.
-        header, padding, nbytes = _array_form(value.shape, value.dtype)
-        return Encoded([header, value, padding], nbytes)
-    return _encode(value)
+    """The usual value is one numpy or torch tensor, whose header repeats."""
+    if type(value) is np.ndarray and value.dtype.isnative:
+        header, padding, nbytes = _numpy_form(value.shape, value.dtype)
+    elif imported := import_quickly(value):
+        value = imported
+        header, padding, nbytes = _torch_form(value.shape, value.dtype)
+    else:
+        return _encode(value)
+    return Encoded([header, value, padding], nbytes)
 
 
 def _encode(value: Any) -> Encoded:
@@ -70,9 +86,17 @@ def blank_header(blank: Blank) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int]:
+def _numpy_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int]:
     (header, _, padding), nbytes = _encode(np.broadcast_to(np.empty((), dtype), shape))
     return header, padding, nbytes
+
+
+@functools.lru_cache(maxsize=1024)
+def _torch_form(shape: tuple[int, ...], dtype: tuple[int, int]) -> tuple[Part, Part, int]:
+    header = blank_header(Blank(shape, NAMES[dtype], "torch"))
+    nbytes = math.prod(shape) * itemsize(NAMES[dtype])
+    padding = _PADDING[-nbytes % ALIGNMENT]
+    return header, padding, len(header) + nbytes + len(padding)
 
 
 def _header(tree: object) -> bytes:
@@ -107,7 +131,7 @@ class _Encoder:
             return [TEXT, self.node(value.encode(errors="surrogatepass"), depth)]
         if kind is bytes:
             short = len(value) < _INLINE_BYTES
-            return value if short else [BYTES, self._frame(value, len(value)), len(value)]
+            return value if short else [BYTES, self._frame([value], len(value)), len(value)]
         if kind is complex:
             return [COMPLEX, value.real, value.imag]
         if kind in SEQUENCES or kind in MAPPINGS:
@@ -115,9 +139,16 @@ class _Encoder:
         if isinstance(value, np.generic):
             array, dtype = self._bits(value)
             return [SCALAR, dtype, _native.join([array])]
+        if kind is Pieced:
+            parts, nbytes, dtype, framework = value
+            shape = [nbytes // itemsize(dtype)]
+            return [TENSOR, self._frame(parts, nbytes), dtype, shape, framework]
+        if imported := import_quickly(value):
+            offset = self._frame([imported], imported.nbytes)
+            return [TENSOR, offset, NAMES[imported.dtype], imported.shape, "torch"]
         if framework := framework_of(value):
             array, dtype = self._bits(value)
-            return [TENSOR, self._frame(array, array.nbytes), dtype, array.shape, framework]
+            return [TENSOR, self._frame([array], array.nbytes), dtype, array.shape, framework]
         raise _Refused(
             TypeError,
             f"it is a {kind.__name__}. A value is a tensor, str, bytes, number, bool or None, or a "
@@ -144,9 +175,10 @@ class _Encoder:
                 raise
         return node
 
-    def _frame(self, data: Part, nbytes: int) -> int:
+    def _frame(self, parts: list[Part], nbytes: int) -> int:
         offset, padding = self.nbytes, _PADDING[-nbytes % ALIGNMENT]
-        self.parts += data, padding
+        self.parts += parts
+        self.parts.append(padding)
         self.nbytes += nbytes + len(padding)
         return offset
 

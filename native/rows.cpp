@@ -1,0 +1,114 @@
+// The rows of a queue's pack, each a tensor within a flat one. docs/formats.md is the spec.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "buffer.h"
+#include "exchange.h"
+
+namespace nb = nanobind;
+
+namespace tensorferry {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+
+nb::tuple measure_rows(nb::list buffers) {
+  nb::list sizes, lengths;
+  std::vector<int64_t> axes;
+  for (nb::handle each : buffers) {
+    Buffer buffer(each);
+    sizes.append(buffer.len);
+    lengths.append(buffer.ndim ? buffer.shape[0] : -1);
+    axes.push_back(buffer.ndim);
+    axes.insert(axes.end(), buffer.shape, buffer.shape + buffer.ndim);
+  }
+  return nb::make_tuple(sizes, lengths, nb::bytes(axes.data(), sizeof(int64_t) * axes.size()));
+}
+
+void require(bool condition) {
+  if (!condition) throw nb::value_error("a pack's shapes do not fit its tensor");
+}
+
+// What all the rows of one split point to. The last to go may be on any thread.
+struct Flat {
+  ~Flat() {
+    if (!nb::is_alive()) return;
+    nb::gil_scoped_acquire gil;
+    owner.dec_ref();
+  }
+
+  nb::handle owner;
+  std::vector<int64_t> axes, strides;
+};
+
+struct Row {
+  Versioned managed;
+  std::shared_ptr<Flat> flat;
+};
+
+// Trusts nothing in `axes`.
+std::vector<nb::dlpack::dltensor> locate(Flat& flat, const Buffer& memory, uint8_t code) {
+  std::vector<nb::dlpack::dltensor> rows;
+  int64_t offset = 0, count = flat.axes.size();
+  flat.strides.resize(count);
+  for (int64_t at = 0; at < count;) {
+    int64_t ndim = flat.axes[at++], size = 1, extent = 1, nbytes;
+    require(0 <= ndim && ndim <= count - at && ndim <= 64);
+    for (int64_t axis = at + ndim; axis-- > at;) {
+      int64_t length = flat.axes[axis];
+      flat.strides[axis] = extent;
+      require(length >= 0 && !__builtin_mul_overflow(extent, length ? length : 1, &extent));
+      size *= length;
+    }
+    require(!__builtin_mul_overflow(size, memory.itemsize, &nbytes) &&
+            nbytes <= memory.len - offset);
+    auto& row = rows.emplace_back();
+    row.data = static_cast<char*>(memory.buf) + offset;
+    row.device = {nb::device::cpu::value, 0};
+    row.ndim = ndim;
+    row.dtype = {code, static_cast<uint8_t>(8 * memory.itemsize), 1};
+    row.shape = flat.axes.data() + at;
+    row.strides = flat.strides.data() + at;
+    offset += (nbytes + kAlignment - 1) / kAlignment * kAlignment;
+    at += ndim;
+  }
+  return rows;
+}
+
+nb::list split_rows(nb::handle exchange, nb::handle array, uint8_t code, nb::bytes axes,
+                    const std::vector<size_t>& indexes) {
+  const Exchange& api = Exchange::in(exchange);
+  Buffer memory(array);
+  if (memory.readonly || !PyBuffer_IsContiguous(&memory, 'C'))
+    throw nb::value_error("a pack must be writable and contiguous");
+  auto flat = std::make_shared<Flat>();
+  flat->owner = array.inc_ref();
+  flat->axes.resize(axes.size() / sizeof(int64_t));
+  std::copy_n(axes.c_str(), flat->axes.size() * sizeof(int64_t),
+              reinterpret_cast<char*>(flat->axes.data()));
+  auto rows = locate(*flat, memory, code);
+  auto release = [](Versioned* managed) { delete static_cast<Row*>(managed->context); };
+  nb::list tensors;
+  for (size_t index : indexes) {
+    const auto& found = rows.at(index);
+    auto row = new Row{{1, 0, nullptr, release, 0, found}, flat};
+    row->managed.context = row;
+    void* tensor;
+    if (api.make(&row->managed, &tensor) != 0) throw nb::python_error();  // It owns the row.
+    tensors.append(nb::steal(static_cast<PyObject*>(tensor)));
+  }
+  return tensors;
+}
+
+}  // namespace
+
+void bind_rows(nb::module_& module) {
+  module.def("measure_rows", measure_rows);
+  module.def("split_rows", split_rows);
+}
+
+}  // namespace tensorferry
