@@ -129,6 +129,7 @@ void bind_shelf(nb::module_& module) {
   module.attr("FIRST_SLOTS") = kFirstSlots;
 
   nb::class_<Reservation>(module, "Reservation")
+      .def_prop_ro("count", [](const Reservation& self) { return self.entries.size(); })
       .def_prop_ro("offsets", [](const Reservation& self) {
         nb::list offsets;
         for (const Entry& entry : self.entries) offsets.append(entry.offset);

@@ -137,6 +137,7 @@ class Lookup:
     def pin(self, home: object, offset: int, nbytes: int, version: int, /) -> Pin: ...
 
 class Reservation:
+    count: int
     offsets: list[int]
 
 class Shelf:

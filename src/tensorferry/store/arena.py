@@ -129,8 +129,10 @@ class Arena:
 
     def prepare(self, reservation: _native.Reservation) -> None:
         """Make room in the index to publish it, or else discard it."""
+        keys = self.shelf.count + reservation.count
         try:
-            self._make_index_room(self.shelf.count + len(reservation.offsets))
+            if keys > self._slots * 3 // 4:
+                self._grow_index(keys)
         except StoreFull:
             self.shelf.discard(reservation)
             raise
@@ -173,12 +175,10 @@ class Arena:
         self._pins_seen = len(pinned)
         return pinned
 
-    def _make_index_room(self, keys: int) -> None:
+    def _grow_index(self, keys: int) -> None:
         slots = self._slots
         while keys > slots * 3 // 4:
             slots *= 2
-        if slots == self._slots:
-            return
         nbytes = slots * _native.ENTRY_BYTES
         if 2 * nbytes > INDEX_BYTES:
             raise StoreFull(f"The store cannot index {keys:,} keys.")

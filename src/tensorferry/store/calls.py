@@ -13,7 +13,7 @@ from tensorferry.errors import Missing
 from tensorferry.store import protocol
 from tensorferry.store.filling import Filling
 from tensorferry.store.gpu import GpuValues, has_gpu_tensors
-from tensorferry.store.protocol import check_keys
+from tensorferry.store.protocol import check_key, check_keys
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Stream
 from tensorferry.store.values import Source, unpack
@@ -73,9 +73,8 @@ def set(
 
     GPU tensors are read after the work queued on `stream`, or on their framework's current one.
     """
-    return write(
-        session, check_keys([key]), [encode(value)], seconds("ttl", ttl), bool(cache), stream
-    )
+    ttl = None if ttl is None else seconds("ttl", ttl)
+    return write(session, [check_key(key)], [encode(value)], ttl, bool(cache), stream)
 
 
 def write(
@@ -86,28 +85,37 @@ def write(
     cache: bool,
     stream: object = None,
 ) -> Steps[None]:
-    number, sizes = next_id(), [value.nbytes for value in encoded]
-    inline, attachment = sum(sizes) <= protocol.INLINE_BYTES, session.attachment
+    number, nbytes = next_id(), 0
+    for value in encoded:
+        nbytes += value.nbytes
+    inline = nbytes <= protocol.INLINE_BYTES
     gpu = GpuValues(encoded, stream) if has_gpu_tensors(encoded) else None
-    if gpu and (inline or not attachment):
+    if gpu and (inline or not session.attachment):
         encoded, gpu = (yield Copy(gpu.on_host, _MAY_WAIT)), None
     try:
         if inline:
             yield protocol.Put(number, keys, [_native.join(e.parts) for e in encoded], ttl, cache)
-            return
-        offsets = (yield protocol.Reserve(number, keys, sizes)).numbers
-        if gpu and attachment:
-            yield Copy(lambda: gpu.write(attachment, offsets, sizes), _MAY_WAIT)
         else:
-            source = _native.Walk.over([part for value in encoded for part in value.parts])
-            if attachment:
-                yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
-            else:
-                yield Stream(lambda streams: streams.upload(number, source))
-        yield protocol.Commit(number, ttl, cache)
+            yield from _reserve_and_fill(session, number, keys, encoded, gpu)
+            yield protocol.Commit(number, ttl, cache)
     except BaseException as error:
         yield from _release_after(error, number)
         raise
+
+
+def _reserve_and_fill(
+    session: Session, number: int, keys: list[str], encoded: list[Encoded], gpu: GpuValues | None
+) -> Steps[None]:
+    attachment, sizes = session.attachment, [value.nbytes for value in encoded]
+    offsets = (yield protocol.Reserve(number, keys, sizes)).numbers
+    if gpu and attachment:
+        yield Copy(lambda: gpu.write(attachment, offsets, sizes), _MAY_WAIT)
+        return
+    source = _native.Walk.over([part for value in encoded for part in value.parts])
+    if attachment:
+        yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
+    else:
+        yield Stream(lambda streams: streams.upload(number, source))
 
 
 def mget(
@@ -188,7 +196,7 @@ def take(
     session: Session, key: str, timeout: float | None, read: Callable[[Source], _T]
 ) -> Steps[_T]:
     """Delete a value only once `read` has accepted it, and return what that gave."""
-    keys, left = check_keys([key]), seconds("timeout", timeout)
+    keys, left = [check_key(key)], seconds("timeout", timeout)
     deadline = None if left is None else time.monotonic() + left
     while True:
         [source], [version] = yield from fetch(session, keys, left, True)
@@ -208,7 +216,7 @@ def delete(session: Session, *keys: str) -> Steps[int]:
 
 def contains(session: Session, key: str) -> Steps[bool]:
     """Whether the key is present. This does not count as a use of it."""
-    [found] = yield from present(session, check_keys([key]))
+    [found] = yield from present(session, [check_key(key)])
     return found
 
 
@@ -222,7 +230,7 @@ def present(session: Session, keys: list[str]) -> Steps[list[bool]]:
 
 def listing(session: Session, prefix: str = "") -> Steps[dict[str, tuple[int, str | None]]]:
     """Each key's size, and in a cluster the address of its node."""
-    [prefix] = check_keys([prefix])
+    prefix = check_key(prefix)
     found: dict[str, tuple[int, str | None]] = {}
     more, after = True, None
     while more:

@@ -19,7 +19,7 @@ from tensorferry.transfer.regions import Regions, locate
 from tensorferry.transfer.session import Reader
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
-from tensorferry.transfer.wire import Wire, frame, take_messages
+from tensorferry.transfer.wire import RECV_BYTES, Inbox, Wire, frame
 
 _ZERO = np.zeros(1, np.int64)
 
@@ -112,7 +112,7 @@ class Line:
         self.wire = wire
         self.streams = streams
         self.broken = False
-        self._inbox = bytearray()
+        self._inbox = Inbox(Reply)
         wire.socket.settimeout(None)
 
     def ask(self, request: Request, patience: float | None = None) -> Reply:
@@ -140,11 +140,10 @@ class Line:
             self.broken = True
 
     def read(self) -> list[Reply]:
-        data = self.wire.socket.recv(1 << 16)
+        data = self.wire.socket.recv(RECV_BYTES)
         if not data:
             raise ConnectionError("it closed the connection")
-        self._inbox += data
-        return take_messages(self._inbox, Reply)
+        return self._inbox.add(data)
 
     def is_stale(self) -> bool:
         """Whether the node has hung up while the line was idle."""

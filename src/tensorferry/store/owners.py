@@ -4,6 +4,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from tensorferry import _native
 from tensorferry.errors import StoreFull
 from tensorferry.store.protocol import Reply, Request
@@ -28,17 +30,17 @@ class Owner:
     ended: bool = False
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """A request that may have to wait: for a key, the disk, a queue, or a fork to finish."""
 
+    owner: Owner
+    channel: Channel
+    request: Request
     timer: int | None = None
     awaited: str | None = None
     on_end: Callable[[], None] | None = None  # Once it has been answered or cancelled.
-    out_of_time = False
+    out_of_time: bool = False
     unsettled_since: float | None = None
     spill_failure: StoreFull | None = None
     unhoused: Unhoused | None = None
     flow: Generator[None, None, Reply] | None = None  # In a cluster: the rest of its handler.
-
-    def __init__(self, owner: Owner, channel: Channel, request: Request) -> None:
-        self.owner, self.channel, self.request = owner, channel, request

@@ -28,6 +28,12 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 
 
+def check_key(key: str) -> str:
+    if type(key) is str and key.isascii() and len(key) <= MAX_KEY_BYTES:
+        return key
+    return check_keys([key])[0]
+
+
 def check_keys(keys: Sequence[str]) -> list[str]:
     """The keys as plain str, which numpy's strings and enums are not."""
     if isinstance(keys, _TEXT):

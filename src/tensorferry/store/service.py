@@ -3,7 +3,6 @@
 import functools
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +34,7 @@ class Service:
     def __init__(
         self, reactor: Reactor, contents: Contents, stats: Callable[[], dict[str, Any]]
     ) -> None:
-        self.counters: Counter[str] = Counter()
+        self.counters = dict.fromkeys(("reads", "read_bytes", "writes", "written_bytes"), 0)
         self.on_close: list[Callable[[Channel], None]] = []
         self._figures = stats
         self._reactor = reactor
@@ -128,7 +127,8 @@ class Service:
         del call.owner.calls[call.request.id]
         if call.timer is not None:
             self._reactor.cancel(call.timer)
-        self._stop_waiting(call)
+        if call.awaited is not None:
+            self._stop_waiting(call)
         if call.on_end:
             call.on_end()
 
@@ -190,13 +190,16 @@ class Service:
         sizes: list[int],
     ) -> None:
         self._contents.publish(reservation, keys, request.ttl, request.cache)
-        self.answer(call, Reply(request.id))  # Now, so that the client need not wait for the rest.
-        self.counters["writes"] += len(keys)
-        self.counters["written_bytes"] += sum(sizes)
+        self._written(call, sizes)  # Now, so that the client need not wait for the rest.
         for key in self._waiting.keys() & keys if self._waiting else ():
             for waiter in list(self._waiting.get(key, ())):
                 self._stop_waiting(waiter)
                 self.resume(waiter, None)
+
+    def _written(self, call: Call, sizes: list[int]) -> None:
+        self.answer(call, Reply(call.request.id))
+        self.counters["writes"] += len(sizes)
+        self.counters["written_bytes"] += sum(sizes)
 
     def _get(self, call: Call, request: protocol.Get) -> Reply | None:
         keys = request.keys

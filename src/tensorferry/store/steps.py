@@ -65,7 +65,7 @@ def run(session: Session, steps: Steps[_T]) -> _T:
                 if type(step) is Via:
                     outcome = run(*step)
                     continue
-                if isinstance(step, Release) and unreachable:
+                if unreachable and isinstance(step, Release):
                     continue
                 if not line:
                     unreachable = True
@@ -105,7 +105,7 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
                 if type(step) is Via:
                     outcome = await run_async(*step)
                     continue
-                if isinstance(step, Release) and unreachable:
+                if unreachable and isinstance(step, Release):
                     continue
                 if not line:
                     unreachable = True

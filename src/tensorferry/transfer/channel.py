@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorferry.errors import PeerLost, TensorferryError
 from tensorferry.transfer.reactor import Reactor
-from tensorferry.transfer.wire import Message, Wire, frame, take_messages
+from tensorferry.transfer.wire import RECV_BYTES, Inbox, Message, Wire, frame
 
 _MAX_BACKLOG = 64 << 20
 
@@ -25,10 +25,9 @@ class Channel:
     ) -> None:
         self._reactor = reactor
         self._wire = wire
-        self._kinds = kinds
         self._handlers: tuple[Callable[[Any], None], Callable[[TensorferryError], None]] | None
         self._handlers = on_message, on_close
-        self._inbox = bytearray()
+        self._inbox = Inbox(kinds)
         self._backlog = bytearray()
         wire.watch_liveness()
         reactor.watch(wire.socket, self._on_ready)
@@ -43,11 +42,15 @@ class Channel:
         """Never raises and never calls back: a failure closes the channel later."""
         if not self._handlers or len(self._backlog) > _MAX_BACKLOG:
             return
-        was_waiting = bool(self._backlog)
-        self._backlog += frame(message)
-        self._flush()
-        if self._backlog and not was_waiting:
+        data = frame(message)
+        if self._backlog:
+            self._backlog += data
+            self._flush()
+        elif (sent := self._write(data)) < len(data):
+            self._backlog += memoryview(data)[sent:]
             self._reactor.watch_writes(self._wire.socket, True)
+        else:
+            return
         if len(self._backlog) > _MAX_BACKLOG:
             error = PeerLost(f"The peer at {self._wire.peer} has stopped reading its messages.")
             self._reactor.call_later(0, lambda: self.close(error))
@@ -58,42 +61,42 @@ class Channel:
         (_, on_close), self._handlers = self._handlers, None
         self._reactor.forget(self._wire.socket)
         self._wire.close()
-        self._inbox, self._backlog = bytearray(), bytearray()
+        self._inbox.clear()
+        self._backlog = bytearray()
         on_close(error)
 
-    def _flush(self) -> None:
+    def _write(self, data: bytes | bytearray) -> int:
+        """How much of the data is done with."""
         try:
-            del self._backlog[: self._wire.socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+            return self._wire.socket.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
-            pass
+            return 0
         except OSError:
             # The reading side reports the loss, after the messages that came before it.
-            self._backlog.clear()
             self._wire.interrupt()
+            return len(data)
+
+    def _flush(self) -> None:
+        del self._backlog[: self._write(self._backlog)]
 
     def _on_ready(self, events: int) -> None:
         if events & select.EPOLLOUT and len(self._backlog) <= _MAX_BACKLOG:
             self._flush()
             self._reactor.watch_writes(self._wire.socket, bool(self._backlog))
         try:
-            data = self._wire.socket.recv(1 << 16)
+            data = self._wire.socket.recv(RECV_BYTES)
             if not data:
                 raise ConnectionError("it closed the connection")
         except BlockingIOError:
             return None
         except OSError as error:
             return self.close(self._wire.lost(error))
-        self._inbox += data
         try:
-            self._deliver()
+            for message in self._inbox.add(data):
+                if self._handlers:
+                    self._handlers[0](message)
         except TensorferryError as error:
             self.close(error)
         except Exception as error:
             self.close(PeerLost(f"Dropped the peer at {self._wire.peer}: {error!r}."))
             raise
-
-    def _deliver(self) -> None:
-        for message in take_messages(self._inbox, self._kinds):
-            if not self._handlers:
-                return
-            self._handlers[0](message)

@@ -15,6 +15,7 @@ from tensorferry.errors import Unavailable
 from tensorferry.transfer.wire import close_on_fork
 
 log = logging.getLogger("tensorferry")
+_NEVER = float("inf")
 
 
 class Monitor:
@@ -33,7 +34,7 @@ class Monitor:
             raise RuntimeError("A signal handler or finalizer cannot make this call.")
         self._lock.acquire()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if not self._deferred:
             self._lock.release()
             return
@@ -64,7 +65,7 @@ class Reactor:
         self._schedule: list[tuple[float, int]] = []  # A heap, which may name cancelled timers.
         self._posted: list[Callable[[], None]] = []
         self._numbers = itertools.count()
-        self._wakes_at = float("inf")
+        self._wakes_at = _NEVER
         self._threads: set[threading.Thread] = set()
         self._bell, self._ear = map(close_on_fork, socket.socketpair())
         self._bell.setblocking(False)
@@ -145,7 +146,9 @@ class Reactor:
                 except BaseException:  # Every other transfer depends on this thread.
                     log.exception("An error reached tensorferry's event thread.")
                     self._wakes_at = 0
-                wait = min(max(0, self._wakes_at - time.monotonic()), 86_400)
+                wait = None
+                if self._wakes_at != _NEVER:
+                    wait = min(max(0, self._wakes_at - time.monotonic()), 86_400)
                 ready = [] if self.stopped else self._epoll.poll(wait, 64)
             with self.lock:
                 self._handlers.clear()
@@ -158,4 +161,4 @@ class Reactor:
         while self._schedule and self._schedule[0][0] <= time.monotonic():
             if call := self._timers.pop(heapq.heappop(self._schedule)[1], None):
                 call()
-        self._wakes_at = self._schedule[0][0] if self._schedule else float("inf")
+        self._wakes_at = self._schedule[0][0] if self._schedule else _NEVER

@@ -20,6 +20,7 @@ from tensorferry.errors import Corrupt, PeerLost, TensorferryError
 from tensorferry.transfer.encrypted import EncryptedSocket
 
 MAX_FRAME = 32 << 20
+RECV_BYTES = 64 << 10
 _HEADER = struct.Struct("<I")
 
 
@@ -66,9 +67,9 @@ def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kinds, dec_hook=lambda _, data: np.frombuffer(data, np.int64))
 
 
-def _decode(body: bytes | bytearray, kinds: Any) -> Any:
+def _decode(body: bytes | bytearray, decoder: msgspec.msgpack.Decoder[Any]) -> Any:
     try:
-        return _decoder(kinds).decode(body)
+        return decoder.decode(body)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Corrupt(f"The peer sent a malformed message: {error}.") from error
 
@@ -80,16 +81,26 @@ def _body_size(header: bytes | bytearray, limit: int) -> int:
     return size
 
 
-def take_messages(inbox: bytearray, kinds: Any) -> list[Any]:
-    """Remove and decode each whole frame at the start of the bytes received so far."""
-    messages = []
-    while len(inbox) >= _HEADER.size:
-        end = _HEADER.size + _body_size(inbox, MAX_FRAME)
-        if len(inbox) < end:
-            break
-        messages.append(_decode(inbox[_HEADER.size : end], kinds))
-        del inbox[:end]
-    return messages
+class Inbox:
+    """Cuts a stream of bytes into messages of the given kinds."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder = _decoder(kinds)
+        self._rest = bytearray()
+
+    def add(self, data: bytes) -> list[Any]:
+        """The messages that one `recv` of at most RECV_BYTES completes."""
+        rest, messages = self._rest, []
+        if not rest and len(data) > 4 and _HEADER.unpack_from(data)[0] == len(data) - 4:
+            return [_decode(data[4:], self._decoder)]  # The usual case: one whole frame.
+        rest += data
+        while len(rest) >= 4 and len(rest) >= (end := 4 + _body_size(rest, MAX_FRAME)):
+            messages.append(_decode(rest[4:end], self._decoder))
+            del rest[:end]
+        return messages
+
+    def clear(self) -> None:
+        self._rest.clear()
 
 
 class Wire:
@@ -120,7 +131,7 @@ class Wire:
 
     def receive(self, kind: type[_M], *, limit: int = MAX_FRAME) -> _M:
         """The next message, which must be of this kind. A Refusal in its place is raised."""
-        message = _decode(self._read(_body_size(self._read(_HEADER.size), limit)), kind | Refusal)
+        message = _decode(self._read(_body_size(self._read(4), limit)), _decoder(kind | Refusal))
         if isinstance(message, kind):
             return message
         raise message.error()

@@ -81,9 +81,7 @@ class ClusterService(Service):
             refusal = holdings.end_write(name, first if isinstance(first, int) else 0)
             if refusal or isinstance(first, Exception):
                 return self.resume(call, refusal or StoreFull(str(first)))
-            self.answer(call, Reply(request.id))
-            self.counters["writes"] += len(keys)
-            self.counters["written_bytes"] += sum(sizes)
+            self._written(call, sizes)
 
         args = keys, sizes, str(expires), request.cache, number % MAX_JOBS, name
         try:
