@@ -100,9 +100,20 @@ void bind_reader(nb::module_& module) {
            });
 }
 
-nb::object describe(const Shelf& shelf, const Entry& entry) {
-  return nb::make_tuple(entry.offset, entry.nbytes, entry.version, entry.expires, bool(entry.cache),
-                        shelf.index().stamp_of(entry).load(std::memory_order_relaxed));
+nb::list find(const Shelf& shelf, const Keys& keys, bool touch, nb::handle record) {
+  nb::list found;
+  for (std::string_view key : keys) {
+    auto entry = shelf.find(key);
+    if (!entry) {
+      found.append(nb::none());
+      continue;
+    }
+    auto& last_use = shelf.index().stamp_of(*entry);
+    if (touch) last_use = nanoseconds(CLOCK_MONOTONIC);
+    found.append(record(entry->offset, entry->nbytes, entry->version, entry->expires,
+                        bool(entry->cache), last_use.load(std::memory_order_relaxed)));
+  }
+  return found;
 }
 
 // A client that scribbles over a key must not make the node raise.
@@ -177,12 +188,7 @@ void bind_shelf(nb::module_& module) {
       .def("begin_change", &Shelf::begin_change)
       .def("end_change", &Shelf::end_change)
       .def("coldest", coldest)
-      .def("find",
-           [](const Shelf& shelf, std::string_view key, bool touch) {
-             auto entry = shelf.find(key);
-             if (entry && touch) shelf.index().stamp_of(*entry) = nanoseconds(CLOCK_MONOTONIC);
-             return entry ? describe(shelf, *entry) : nb::none();
-           })
+      .def("find", find)
       .def("keys",
            [](const Shelf& shelf, std::string_view prefix) {
              nb::list keys;

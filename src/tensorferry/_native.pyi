@@ -1,12 +1,13 @@
 """The C++ part. Calls that move bytes release the GIL, and raise OSError for a failed syscall."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Numbers = NDArray[np.int64]
+_T = TypeVar("_T")
 
 HUGE_PAGE: int
 MAP_NORESERVE: int
@@ -166,8 +167,10 @@ class Shelf:
     def compact(self, pinned: Sequence[int], nbytes: int, /) -> None: ...
     def begin_change(self) -> None: ...
     def end_change(self) -> None: ...
-    def find(self, key: str, touch: bool, /) -> tuple[int, int, int, int, bool, int] | None:
-        """Offset, size, version, expiry, whether it is a cache value, and its time of last use."""
+    def find(
+        self, keys: Sequence[str], touch: bool, record: Callable[..., _T], /
+    ) -> list[_T | None]:
+        """`record` gets an offset, size, version, expiry, cache flag and time of last use."""
     def keys(self, prefix: str, /) -> list[str]: ...
     def coldest(self, count: int, cache_only: bool, /) -> list[tuple[str, int]]:
         """Keys with their times of last use, oldest first."""

@@ -3,7 +3,8 @@
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from tensorferry import _native
 from tensorferry.errors import StoreFull
@@ -18,7 +19,7 @@ class Unsettled(Exception):
     """A client is forking, so for a moment any value may be pinned. Try again soon."""
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, gc=False):
     offset: int
     nbytes: int
     version: int
@@ -60,10 +61,12 @@ class Arena:
         """What the values that cannot be evicted take."""
         return self.shelf.plain_bytes
 
-    def find(self, key: str, *, touch: bool = False) -> Record | None:
-        """Even if it has expired."""
-        found = self.shelf.find(key, touch)
-        return Record(*found) if found else None
+    def find(self, key: str) -> Record | None:
+        return self.find_all([key], touch=False)[0]
+
+    def find_all(self, keys: Sequence[str], *, touch: bool) -> list[Record | None]:
+        """Even those that have expired. With `touch`, that counts as a use of each, in order."""
+        return self.shelf.find(keys, touch, Record)
 
     def view(self, offset: int, nbytes: int) -> memoryview:
         return self.data.memory.data[offset : offset + nbytes]
@@ -74,9 +77,8 @@ class Arena:
 
     def take_back(self, offsets: Iterable[int]) -> None:
         for offset in offsets:
-            self._lent[offset] -= 1
-            if not self._lent[offset]:
-                del self._lent[offset]
+            if left := self._lent.pop(offset) - 1:
+                self._lent[offset] = left
 
     def reserve(self, keys: Sequence[str], sizes: Sequence[int]) -> _native.Reservation | None:
         """From free space, or else by growing. Warm space is reused before any is added."""

@@ -291,18 +291,17 @@ def fetch(
 
     def steps() -> Steps[_Fetched]:
         numbers = (yield protocol.Get(number, keys, timeout, need_all)).numbers
-        lent = list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
-        housed = [i for i, (offset, _, version) in enumerate(lent) if version and offset >= 0]
+        offsets, sizes, versions = numbers[::3], numbers[1::3], numbers[2::3]
+        housed = [bool(version) and at >= 0 for at, version in zip(offsets, versions, strict=True)]
+        lent = [list(itertools.compress(each, housed)) for each in (offsets, sizes, versions)]
         if attachment:
-            found = [attachment.lookup.pin(attachment, *lent[i]) for i in housed]
+            found = map(attachment.lookup.pin, itertools.repeat(attachment), *lent)
         else:
-            offsets, sizes = ([lent[i][column] for i in housed] for column in (0, 1))
-            found = yield Stream(lambda streams: streams.download(offsets, sizes))
-        sources: dict[int, Source] = dict(zip(housed, found, strict=True))
-        for i, (offset, nbytes, _) in enumerate(lent):
-            if offset < 0:
-                sources[i] = yield from excerpts(number, keys[i], nbytes)
-        return list(map(sources.get, range(len(keys)))), numbers[2:3]
+            found = iter((yield Stream(lambda streams: streams.download(*lent[:2]))))
+        sources: list[Source | None] = [next(found) if is_housed else None for is_housed in housed]
+        for place in [place for place, at in enumerate(offsets) if at < 0]:
+            sources[place] = yield from excerpts(number, keys[place], sizes[place])
+        return sources, versions[:1]
 
     return (yield from releasing(number, steps(), on_success=True))
 
@@ -310,9 +309,8 @@ def fetch(
 def excerpts(get: int, key: str, stop: int, start: int = 0) -> Steps[Array]:
     memory, done = aligned_empty((stop - start,), carrier("uint8")), 0
     while done < len(memory):
-        data = (yield protocol.Excerpt(next_id(), get, key, start + done)).data[
-            : len(memory) - done
-        ]
+        reply = yield protocol.Excerpt(next_id(), get, key, start + done)
+        data = reply.data[: len(memory) - done]
         memory.data[done : done + len(data)] = data
         done += len(data)
     return memory

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, StoreFull
@@ -44,10 +44,12 @@ class Contents:
 
     def look_up(self, keys: list[str], *, touch: bool = False) -> list[Record | Stored | None]:
         """Where each key is at this moment: in memory, only on disk, or nowhere."""
-        now, on_disk = time.time_ns(), self.tier.stored if self.tier else {}
-        if touch and self.tier:
-            self.tier.was_used(keys)
-        found = (self.arena.find(key, touch=touch) or on_disk.get(key) for key in keys)
+        now = time.time_ns()
+        found: Sequence[Record | Stored | None] = self.arena.find_all(keys, touch=touch)
+        if tier := self.tier:
+            if touch:
+                tier.was_used(keys)
+            found = [each or tier.stored.get(key) for key, each in zip(keys, found, strict=True)]
         return [None if each and 0 < each.expires <= now else each for each in found]
 
     def keys(self, prefix: str, after: str | None) -> list[str]:

@@ -63,9 +63,9 @@ def check_sizes(
         raise ValueError("disk_capacity needs a dir.")
     if folder == "":
         raise ValueError("dir is empty. Name a folder, or leave it out.")
-    return memory, None if disk_capacity is None else min(
-        size("disk_capacity", disk_capacity), 1 << 62
-    )
+    if disk_capacity is None:
+        return memory, None
+    return memory, min(size("disk_capacity", disk_capacity), 1 << 62)
 
 
 class Invalid(TensorferryError):
@@ -135,7 +135,10 @@ class Get(Request, frozen=True):
 
 
 class Borrow(Request, frozen=True):
-    """From another node of the cluster. As Get, but of this node's values, at these versions."""
+    """From another node of the cluster. As Get, but of this node's values, at these versions.
+
+    If they come to at most INLINE_BYTES, the answer's `data` may have them too, end to end.
+    """
 
     keys: _Keys
     versions: list[int]

@@ -219,11 +219,13 @@ class Service:
         """A Get's answer, or None if the call will be resumed once the disk has been read."""
         request, unhoused = call.request, call.unhoused or {}
         numbers: list[int] = []
+        offsets: list[int] = []
         for key, each in zip(keys, found, strict=True):
             if each is None:
                 numbers += 0, 0, 0
             elif isinstance(each, Record):
-                numbers += each[:3]
+                numbers += each.offset, each.nbytes, each.version
+                offsets.append(each.offset)
             elif key in unhoused and unhoused[key][0] == each.version:
                 numbers += -1, each.nbytes, each.version
             else:
@@ -231,10 +233,9 @@ class Service:
                 wanted = list(itertools.compress(keys, found))
                 self._on_disk(call, functools.partial(Tier.reload, keys=wanted, unhoused=unhoused))
                 return None
-        offsets = [each.offset for each in found if isinstance(each, Record)]
         call.owner.loans[request.id] = offsets, unhoused
         self._arena.lend(offsets)
-        self.counters["reads"] += len(found) - found.count(None)
+        self.counters["reads"] += len(found) - numbers[2::3].count(0)
         self.counters["read_bytes"] += sum(numbers[1::3])
         return Reply(request.id, numbers)
 

@@ -243,9 +243,13 @@ class Tier:
             self._shadowed |= records.keys()
             arena.lend(record.offset for record in records.values())
         try:
+            values = [
+                Value(key, arena.view(r.offset, r.nbytes), r.version, r.expires, r.cache)
+                for key, r in records.items()
+            ]
             yield (
-                [Value(k, arena.view(*r[:2]), *r[2:5]) for k, r in records.items()],
-                {key: Stored(*record[1:5]) for key, record in records.items()},
+                values,
+                {v.key: Stored(len(v.data), v.version, v.expires, v.cache) for v in values},
             )
         finally:
             with self._lock:

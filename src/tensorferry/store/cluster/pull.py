@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, TensorferryError
@@ -80,15 +80,22 @@ class Pull:
 
     def _read(self, number: int, pieces: list[Piece]) -> Steps[list[str]]:
         keys, versions = [p.key for p in pieces], [p.entry.version for p in pieces]
-        numbers = (yield protocol.Borrow(number, keys, versions)).numbers
+        reply = yield protocol.Borrow(number, keys, versions)
+        offsets, sizes, lent = (reply.numbers[column::3] for column in range(3))
+        if reply.data:  # Then offsets are within that.
+            if len(reply.data) != sum(sizes):
+                raise Corrupt(f"The node at {self.source.address} sent values of another size.")
+            offsets = list(itertools.accumulate(sizes[:-1], initial=0))
         moves, gone = [], []
-        for (key, entry, start, stop, ours), theirs, nbytes, version in zip(
-            map(astuple, pieces), numbers[::3], numbers[1::3], numbers[2::3], strict=True
-        ):
+        for piece, theirs, nbytes, version in zip(pieces, offsets, sizes, lent, strict=True):
+            key, start, stop, ours = piece.key, piece.start, piece.stop, piece.offset
             if not version:
                 gone.append(key)
-            elif version != entry.version or nbytes != entry.nbytes:
+            elif version != piece.entry.version or nbytes != piece.entry.nbytes:
                 raise Corrupt(f"The node at {self.source.address} has another value of {key!r}.")
+            elif reply.data:
+                part = reply.data[theirs + start : theirs + stop]
+                self.memory.data[ours + start : ours + stop] = part
             elif theirs < 0:
                 data = yield from calls.excerpts(number, key, stop, start)
                 self.memory[ours + start : ours + stop] = data

@@ -99,7 +99,11 @@ class ClusterService(Service):
             each if each and each.version == version else self.member.grace.find(key, version)
             for key, version, each in zip(request.keys, request.versions, here, strict=True)
         ]
-        return self.lend(call, request.keys, found)
+        reply = self.lend(call, request.keys, found)
+        if not reply or sum(reply.numbers[1::3]) > protocol.INLINE_BYTES or call.unhoused:
+            return reply
+        data = b"".join(map(self._arena.view, reply.numbers[::3], reply.numbers[1::3]))
+        return Reply(request.id, reply.numbers, data=data)
 
     def _delete_everywhere(self, call: Call, request: protocol.Delete) -> Flow[Reply]:
         keys, version = list(dict.fromkeys(request.keys)), request.version
