@@ -2,6 +2,7 @@ import asyncio
 import collections
 import concurrent.futures
 import multiprocessing
+import sys
 import threading
 import time
 
@@ -198,3 +199,45 @@ def test_a_cancelled_write_leaves_no_reservation(store):
         assert (await store.aio.stats())["used"] == 0
 
     asyncio.run(main())
+
+
+def test_cancelled_aio_pop_returns_its_value_or_leaves_it(store):
+    aio, keys = store.aio, [f"{n:02}" for n in range(20)]
+
+    async def consume(taken):
+        for key in keys:
+            taken.append(await aio.pop(key))
+        await asyncio.sleep(30)
+
+    async def main():
+        for turns in range(40):
+            await aio.mset(keys, keys)
+            consumer = asyncio.ensure_future(consume(taken := []))
+            for _ in range(turns // 2):
+                await (aio.flush() if turns % 2 else asyncio.sleep(0))
+            before = len(taken)
+            consumer.cancel()
+            await asyncio.wait([consumer], timeout=10)
+            assert consumer.cancelled()
+            assert len(taken) <= before + 1
+            assert taken + await aio.keys() == keys
+
+    asyncio.run(main())
+
+
+def test_aio_pop_under_a_time_limit_returns_its_value_or_leaves_it(store):
+    async def in_a_block(call, seconds):
+        async with asyncio.timeout(seconds):
+            return await call
+
+    async def main(limited):
+        for n in range(50):
+            await store.aio.set("k", n)
+            try:
+                assert await limited(store.aio.pop("k"), n * 2e-5) == n
+            except asyncio.TimeoutError:
+                assert await store.aio.get("k") == n
+
+    asyncio.run(main(asyncio.wait_for))
+    if sys.version_info >= (3, 11):
+        asyncio.run(main(in_a_block))

@@ -1,16 +1,15 @@
 """`Store` and `store.aio`: the same calls, blocking or as coroutines."""
 
-import asyncio
 import contextlib
 import functools
 import inspect
 import os
-import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensorferry.store import calls
+from tensorferry.store.connection import Connection
 from tensorferry.store.creation import Creation
 from tensorferry.store.embedded import EmbeddedNode, Start
 from tensorferry.store.protocol import check_sizes
@@ -53,60 +52,6 @@ def _awaitable(
     return method
 
 
-class _Connection:
-    """The current session, which is replaced after a fork or a restart of the node."""
-
-    def __init__(self, target: Target, node: EmbeddedNode | None) -> None:
-        self.target = target
-        self.current: Session | None = None
-        self.node = node
-        self._closed = False
-        self._others: dict[str, _Connection] = {}
-        self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a held one.
-
-    def session(self) -> Session:
-        session = self.current
-        if session and session.usable():
-            return session
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if not self._closed and not (self.current and self.current.usable()):
-                self._end_session()
-                self.current = Session(self.target)
-            session = self.current
-            if self._closed or session is None:
-                self._end_session()
-                raise ValueError("This store is closed.")
-            return session
-
-    async def session_async(self) -> Session:
-        session = self.current
-        return session if session and session.usable() else await asyncio.to_thread(self.session)
-
-    def other(self, address: str) -> "_Connection":
-        """A connection to another node of the cluster, which ends with this one."""
-        if (other := self._others.get(address)) is None:
-            transport = None if self.target.transport == "shm" else self.target.transport
-            target = Target(address, self.target.token, transport)
-            other = self._others.setdefault(address, _Connection(target, None))
-        if self._closed:
-            other.close()
-        return other
-
-    def close(self) -> None:
-        self._closed = True
-        self._end_session()
-        for other in list(self._others.values()):
-            other.close()
-        node, self.node = self.node, None
-        if node:
-            node.stop()
-
-    def _end_session(self) -> None:
-        session, self.current = self.current, None
-        if session:
-            session.close()
-
-
 class Store:
     """Tensors and plain values by key, shared between processes. Thread-safe.
 
@@ -135,7 +80,7 @@ class Store:
             raise ValueError("capacity, dir and disk_capacity are for a new node, not an address.")
         self.address = node.address if node else check_address(address)
         self._token = token
-        self._connection = _Connection(Target(self.address, key, transport), node)
+        self._connection = Connection(Target(self.address, key, transport), node)
         self._close = weakref.finalize(self, self._connection.close)
         try:
             self._connection.session()

@@ -261,9 +261,8 @@ class Disk:
         try:
             yield
         except (OSError, sqlite3.OperationalError) as error:
-            if getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(
-                error
-            ):
+            no_space = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if no_space or "disk is full" in str(error):  # SQLite has only its message.
                 raise self._full(over_limit=False) from error
             raise Unavailable(f"Cannot use {self.folder}: {error}.") from error
         except sqlite3.DatabaseError as error:

@@ -2,107 +2,14 @@
 
 import asyncio
 import contextlib
-import itertools
 import socket
-import threading
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 
-import numpy as np
-
-from tensorferry import _native
-from tensorferry.errors import PeerLost, TensorferryError, Timeout
-from tensorferry.store.protocol import Release, Reply, Request, Upload
-from tensorferry.tensors.aligned import aligned_empty
-from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Pieces, Plan
-from tensorferry.transfer.regions import Regions, locate
-from tensorferry.transfer.session import Reader
-from tensorferry.transfer.transports.rdma import Rdma
-from tensorferry.transfer.transports.tcp import tune_for_payload
+from tensorferry.errors import TensorferryError, Timeout
+from tensorferry.store.protocol import Delete, Release, Reply, Request
+from tensorferry.store.streams import Streams
 from tensorferry.transfer.wire import RECV_BYTES, Inbox, Wire, frame
-
-_ZERO = np.zeros(1, np.int64)
-
-
-class Streams:
-    """A remote client's connections for payloads. Any thread may use them."""
-
-    def __init__(self, wire: Wire, demand: str | None, rdma: Rdma) -> None:
-        self.hold = 0
-        self._wire = wire
-        self._lock = threading.Lock()
-        self._reader = Reader(wire, demand, rdma)
-        self.choice = self._reader.choice
-        try:
-            self._uploads = wire.lane()
-        except BaseException:
-            self._reader.close()
-            raise
-        tune_for_payload(self._uploads)
-        self._uploads.watch_liveness()
-
-    def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
-        """Copy values that the node has lent to this connection."""
-        by_size: dict[int, list[int]] = {}
-        for number, size in enumerate(sizes):
-            by_size.setdefault(size, []).append(number)
-        memory = aligned_empty((sum(sizes),), np.dtype(np.uint8))
-        values, position = [memory] * len(sizes), 0
-        plan = Plan([], [Pieces(_ZERO, _ZERO, _ZERO, (), len(memory))])
-        for size, numbers in by_size.items():
-            rows = np.array([offsets[number] for number in numbers], np.int64)
-            plan.source.append(Pieces(_ZERO, _ZERO, rows, (), size))
-            for number in numbers:
-                values[number] = memory[position : position + size]
-                position += size
-        if sizes:
-            self._read(plan, locate([memory])[0])
-        return values
-
-    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
-        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
-        regions, [(_, start)] = locate([memory])
-        plan = Plan([], [])
-        for size, alike in itertools.groupby(sorted(moves), key=lambda move: move[0]):
-            _, theirs, ours = np.array(list(alike), np.int64).T.copy()
-            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
-            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
-        self._read(plan, regions)
-
-    def upload(self, reservation: int, source: _native.Walk) -> None:
-        with self._in_use():
-            self._uploads.send(Upload(reservation))
-            self._uploads.send_payload(source)
-            self._uploads.receive(Reply)
-
-    def interrupt(self) -> None:
-        self._reader.interrupt()
-        self._uploads.interrupt()
-
-    def close(self) -> None:
-        self.interrupt()
-        with self._lock:
-            self._reader.close()
-            self._uploads.close()
-
-    def _read(self, plan: Plan, into: Regions) -> None:
-        with self._in_use():
-            if not self._reader.read(plan, into, _native.Gate(), [self.hold]):
-                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
-
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                if self._uploads.socket.fileno() < 0:
-                    raise ConnectionError("the connection is closed")
-                yield
-            except BaseException as error:
-                self._wire.interrupt()  # The streams are out of step, so the whole line must go.
-                self.interrupt()
-                if isinstance(error, OSError) and not isinstance(error, TensorferryError):
-                    raise self._wire.lost(error) from error
-                raise
 
 
 class Line:
@@ -128,7 +35,7 @@ class Line:
                 connection.settimeout(None)
         except OSError as error:
             if isinstance(error, TimeoutError) and not error.errno:
-                raise silent(self.wire) from None
+                raise _silent(self.wire) from None
             raise self.wire.lost(error) from error
         self.broken = False
         return replies[0]
@@ -172,8 +79,17 @@ class Line:
             self.streams.close()
 
 
-def silent(wire: Wire) -> Timeout:
+def _silent(wire: Wire) -> Timeout:
     return Timeout(f"The node at {wire.peer} is not answering.")
+
+
+def _cancel_again(task: asyncio.Task[object] | None) -> None:
+    assert task
+    if sys.version_info >= (3, 11):
+        if not task.cancelling():  # It was that of an `asyncio.timeout` block, which has ended.
+            return
+        task.uncancel()  # Such blocks count on each request being counted once.
+    task.cancel()
 
 
 class AsyncLine:
@@ -191,18 +107,40 @@ class AsyncLine:
         self._loop.add_reader(self._fd, self._read)
 
     async def ask(self, request: Request, patience: float | None = None) -> Reply:
+        with self._asking(request) as reply:
+            try:
+                return await asyncio.wait_for(reply, patience)
+            except asyncio.TimeoutError:
+                raise _silent(self.line.wire) from None
+
+    async def claim(self, request: Delete, patience: float) -> Reply:
+        """Ask for a pop's Delete, after which the caller may have the only copy of the value.
+
+        A cancellation waits up to `patience` for the answer. If the value was won, the answer is
+        returned, and the task is cancelled when it next waits.
+        """
+        await asyncio.sleep(0)  # A cancellation that an earlier pop has put off lands here.
+        with self._asking(request) as reply:
+            try:
+                await asyncio.wait([reply])
+            except asyncio.CancelledError:
+                await asyncio.wait([reply], timeout=patience)
+                if not reply.done() or reply.exception() or reply.result().numbers != [1]:
+                    raise
+                self._loop.call_soon(_cancel_again, asyncio.current_task())
+            return reply.result()
+
+    @contextlib.contextmanager
+    def _asking(self, request: Request) -> Iterator[asyncio.Future[Reply]]:
         if self.error:
             raise self.error
-        reply: asyncio.Future[Reply] = self._loop.create_future()
-        self._asked[request.id] = reply
+        reply = self._asked[request.id] = self._loop.create_future()
         self.tell(request)
         try:
-            return await asyncio.wait_for(reply, patience)
+            yield reply
         except GeneratorExit:  # The loop was closed under it, so no step will release it.
             self.line.tell(Release(request.id))
             raise
-        except asyncio.TimeoutError:
-            raise silent(self.line.wire) from None
         finally:
             del self._asked[request.id]
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tensorferry.errors import Aborted, PeerLost, Unavailable
 from tensorferry.store import protocol
 from tensorferry.store.attachment import Attachment
-from tensorferry.store.line import AsyncLine, Line, Streams
+from tensorferry.store.line import AsyncLine, Line
+from tensorferry.store.streams import Streams
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.dial import dial
 from tensorferry.transfer.session import Choice

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from tensorferry.store.line import AsyncLine, Line, Streams
-from tensorferry.store.protocol import Invalid, Release, Reply, Request
+from tensorferry.store.line import AsyncLine, Line
+from tensorferry.store.protocol import Delete, Invalid, Release, Reply, Request
 from tensorferry.store.session import Session
+from tensorferry.store.streams import Streams
 
 _T = TypeVar("_T")
 _OFF_LOOP_BYTES = 1 << 20
@@ -114,6 +115,8 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
                     line.tell(step)
                 elif type(step) is Stream:
                     outcome = await _on_thread(step.work, line.streams)
+                elif type(step) is Delete and step.version is not None:
+                    outcome = _accepted(await line.claim(step, _GRACE_SECONDS))
                 else:
                     outcome = _accepted(await line.ask(step, _patience(session, step)))
             except GeneratorExit:  # The loop has gone, so no more steps can run.

@@ -1,0 +1,91 @@
+"""The connections that carry payloads between a node and a client that cannot map its memory."""
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.errors import PeerLost, TensorferryError
+from tensorferry.store.protocol import Reply, Upload
+from tensorferry.tensors.aligned import aligned_empty
+from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer.plan import Pieces, Plan
+from tensorferry.transfer.regions import locate
+from tensorferry.transfer.session import Reader
+from tensorferry.transfer.transports.rdma import Rdma
+from tensorferry.transfer.transports.tcp import tune_for_payload
+from tensorferry.transfer.wire import Wire
+
+_ZERO = np.zeros(1, np.int64)
+
+
+class Streams:
+    """A remote client's connections for payloads. Any thread may use them."""
+
+    def __init__(self, wire: Wire, demand: str | None, rdma: Rdma) -> None:
+        self.hold = 0
+        self._wire = wire
+        self._lock = threading.Lock()
+        self._reader = Reader(wire, demand, rdma)
+        self.choice = self._reader.choice
+        try:
+            self._uploads = wire.lane()
+        except BaseException:
+            self._reader.close()
+            raise
+        tune_for_payload(self._uploads)
+        self._uploads.watch_liveness()
+
+    def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
+        """Copy values that the node has lent to this connection."""
+        bounds = list(itertools.accumulate(sizes, initial=0))
+        memory = aligned_empty((bounds[-1],), np.dtype(np.uint8))
+        if sizes:
+            self.download_into(memory, list(zip(sizes, offsets, bounds[:-1], strict=True)))
+        return [memory[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
+        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
+        regions, [(_, start)] = locate([memory])
+        plan = Plan([], [])
+        for size, alike in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
+            _, theirs, ours = np.array(list(zip(*alike, strict=True)), np.int64)
+            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
+            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
+        with self._in_use():
+            if not self._reader.read(plan, regions, _native.Gate(), [self.hold]):
+                raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
+
+    def upload(self, reservation: int, source: _native.Walk) -> None:
+        with self._in_use():
+            self._uploads.send(Upload(reservation))
+            self._uploads.send_payload(source)
+            self._uploads.receive(Reply)
+
+    def interrupt(self) -> None:
+        self._reader.interrupt()
+        self._uploads.interrupt()
+
+    def close(self) -> None:
+        self.interrupt()
+        with self._lock:
+            self._reader.close()
+            self._uploads.close()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                if self._uploads.socket.fileno() < 0:
+                    raise ConnectionError("the connection is closed")
+                yield
+            except BaseException as error:
+                self._wire.interrupt()  # The streams are out of step, so the whole line must go.
+                self.interrupt()
+                if isinstance(error, OSError) and not isinstance(error, TensorferryError):
+                    raise self._wire.lost(error) from error
+                raise
