@@ -3,10 +3,12 @@
 import argparse
 import time
 
-from benchmarks.timing import interleave, medians
+from benchmarks.contender import Contender
+from benchmarks.interleave import interleave
+from benchmarks.sides import timed
 from tensorferry import Store, _native, cuda
 from tensorferry.cli.gpus import ContiguousCopy, gpu_names
-from tensorferry.cli.trial import WORKLOADS, Handoff, Workload, gpu_pool
+from tensorferry.cli.trial import WORKLOADS, Handoff, Workload, filled_pool
 from tensorferry.cuda import kernel
 from tensorferry.cuda.driver import context_of
 from tensorferry.kv.cache import memory_of
@@ -22,7 +24,7 @@ class Pieces:
     """The workload's pieces between two pools of this process."""
 
     def __init__(self, work):
-        self._sides = [memory_of(gpu_pool(work.layout, work.pool, GPU)) for _ in range(2)]
+        self._sides = [memory_of(filled_pool(work.layout, work.pool, GPU)) for _ in range(2)]
         source, destination = self._sides
         plan, box = Plan([], []), Box(head_range(work.layout), range(work.tokens))
         route = Route(source.geometry, destination.geometry)
@@ -56,13 +58,21 @@ class Pieces:
         return time.monotonic() - started
 
 
-def timed(call):
-    def run():
-        started = time.monotonic()
-        call()
-        return time.monotonic() - started
+class Copies(Contender):
+    """A job for each way to copy. The tests check the bytes of all but the hand-off."""
 
-    return run
+    in_harness = True
+
+    def __init__(self, runs, handoff):
+        super().__init__(*runs)
+        self.runs, self.handoff = runs, handoff
+
+    def run(self, job):
+        return [self.runs[job]()]
+
+    def verify(self, job):
+        if self.runs[job] == self.handoff.run:
+            self.handoff.verify()
 
 
 def measure(work, rounds):
@@ -75,13 +85,12 @@ def measure(work, rounds):
             "hand-off between processes": handoff.run,
             "a copy for each piece": pieces.one_by_one,
             "pinned copy to the host": ContiguousCopy(work.nbytes, "to host").run,
-            "set": timed(lambda: store.set("k", tensor)),
+            "set": lambda: timed(store.set, "k", tensor)[0],
             "pinned copy from the host": ContiguousCopy(work.nbytes, "from host").run,
-            "get": timed(lambda: store.get("k", out=tensor)),
+            "get": lambda: timed(store.get, "k", out=tensor)[0],
         }
-        seconds = medians(interleave(runs, rounds))
-        handoff.verify()
-    return seconds
+        found = interleave("KV", work.nbytes, {"tensorferry": Copies(runs, handoff)}, rounds)
+    return {each.job: each.median for each in found}
 
 
 def main():

@@ -1,20 +1,16 @@
 # A real directory server, and hosts in network namespaces. Ray runs on loopback only.
 RAY_VENV := .venv-ray
 
-.PHONY: directory test-ray bench-cluster
+.PHONY: directory test-ray
 
 test test-slow: directory
 test-engines: test-ray
-bench: bench-cluster
 
 directory:
 	tools/install-directory
 
 test-ray: directory $(RAY_VENV)/.test
 	tools/loopback-only $(RAY_VENV)/bin/pytest -m engines tests/engines/test_ray.py $(ARGS)
-
-bench-cluster: directory $(VENV)/.test .venv-store/.ready
-	tools/loopback-only $(BIN)/python -m benchmarks.cluster --peers .venv-store $(ARGS)
 
 $(RAY_VENV)/.test: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(RAY_VENV)

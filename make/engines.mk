@@ -1,16 +1,13 @@
 # Real vLLM, vllm-router and SGLang's storage layer, on the CPU and on loopback.
 ENGINES := .venv-engines
 
-.PHONY: test-engines test-serving bench-prefix
+.PHONY: test-engines test-serving
 
 test-engines: test-serving test-transfer-queue
 
 test-serving: $(ENGINES)/.tensorferry
 	LOOPBACK_TIMEOUT=2400 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
 		tests/engines/test_vllm*.py tests/engines/test_sglang.py $(ARGS)
-
-bench-prefix: $(ENGINES)/.tensorferry
-	tools/loopback-only $(ENGINES)/bin/python -m benchmarks.prefix $(ARGS)
 
 $(ENGINES)/.ready: tools/install-engines
 	PYTHON=$(PYTHON) tools/install-engines $(ENGINES)

@@ -1,14 +1,11 @@
 # TransferQueue needs Ray, so it has an environment of its own, and runs on loopback only.
 TQ_VENV := .venv-transfer-queue
 
-.PHONY: test-transfer-queue bench-queue
+.PHONY: test-transfer-queue
 
 test-transfer-queue: $(TQ_VENV)/.test
 	LOOPBACK_TIMEOUT=1200 tools/loopback-only \
 		$(TQ_VENV)/bin/pytest -m engines tests/engines/test_transfer_queue.py $(ARGS)
-
-bench-queue: $(TQ_VENV)/.test
-	LOOPBACK_TIMEOUT=1200 tools/loopback-only $(TQ_VENV)/bin/python -m benchmarks.queue $(ARGS)
 
 $(TQ_VENV)/.ready:
 	$(PYTHON) -m venv $(TQ_VENV)

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import time
-import zlib
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from tensorferry import _native
 from tensorferry.cli.worker import Worker
@@ -55,7 +55,7 @@ WORKLOADS = {
 }
 
 
-def _pool(layout: KVLayout, blocks: int, shared: bool) -> PagedCache:
+def _host_pool(layout: KVLayout, blocks: int, shared: bool) -> PagedCache:
     """Every page is touched, and holds bytes that are its own."""
     if shared:
         cache = PagedCache.allocate(layout, blocks)
@@ -70,7 +70,7 @@ def _pool(layout: KVLayout, blocks: int, shared: bool) -> PagedCache:
     return cache
 
 
-def gpu_pool(layout: KVLayout, blocks: int, device: str) -> PagedCache:
+def _gpu_pool(layout: KVLayout, blocks: int, device: str) -> PagedCache:
     """It holds random bytes."""
     cache, generator = PagedCache.allocate(layout, blocks, device=device), np.random.default_rng()
     for tensor in (*cache.keys, *cache.values):
@@ -81,8 +81,10 @@ def gpu_pool(layout: KVLayout, blocks: int, device: str) -> PagedCache:
     return cache
 
 
-def filled_pool(layout: KVLayout, blocks: int, gpu: str | None, shared: bool = False) -> PagedCache:
-    return gpu_pool(layout, blocks, gpu) if gpu else _pool(layout, blocks, shared)
+def filled_pool(
+    layout: KVLayout, blocks: int, gpu: str | None = None, shared: bool = False
+) -> PagedCache:
+    return _gpu_pool(layout, blocks, gpu) if gpu else _host_pool(layout, blocks, shared)
 
 
 def checksums(cache: PagedCache, table: Numbers) -> dict[int, int]:
@@ -90,7 +92,8 @@ def checksums(cache: PagedCache, table: Numbers) -> dict[int, int]:
     sums = dict.fromkeys(head_range(cache.layout), 0)
     for tensor in map(copies.on_host, (*cache.keys, *cache.values)):
         for index, head in enumerate(sums):
-            sums[head] = zlib.crc32(tensor[table, :, index].tobytes(), sums[head])
+            cells = tensor[table, :, index].tobytes()
+            sums[head] = xxhash.xxh3_64_intdigest(cells, sums[head])
     return sums
 
 
@@ -184,14 +187,14 @@ class Handoff(contextlib.ExitStack):
 
     def verify(self) -> None:
         """Check the bytes of the last run."""
+        sides = self._prefill, self._decode
+        for ranks, table in zip(sides, self._work.tables(self._seed), strict=True):
+            for rank in ranks:
+                rank.start("checksums", table)
         sent, received = (
-            {head: crc for rank in ranks for head, crc in rank.call("checksums", table).items()}
-            for ranks, table in zip(
-                (self._prefill, self._decode), self._work.tables(self._seed), strict=True
-            )
+            {pair for rank in ranks for pair in rank.result().items()} for ranks in sides
         )
-        if sent != received:
-            raise Corrupt("The bytes that arrived are not those that were sent.")
+        _check(sent, received)
 
 
 class BareCopy:
@@ -200,12 +203,12 @@ class BareCopy:
     def __init__(self, work: Workload) -> None:
         self._work = work
         self._seed = 0
-        self._sides = [memory_of(_pool(work.layout, work.pool, shared=True)) for _ in range(2)]
+        self._pools = [filled_pool(work.layout, work.pool, shared=True) for _ in range(2)]
 
     def run(self) -> float:
         """Seconds for the copy alone, without planning."""
         self._seed += 1
-        work, (source, destination) = self._work, self._sides
+        work, (source, destination) = self._work, map(memory_of, self._pools)
         plan, box = Plan([], []), Box(head_range(work.layout), range(work.tokens))
         route = Route(source.geometry, destination.geometry)
         route.extend(plan, *work.tables(self._seed), box, list(range(work.layout.layers)))
@@ -214,3 +217,12 @@ class BareCopy:
         started = time.monotonic()
         _native.copy(there, here, _native.Gate())
         return time.monotonic() - started
+
+    def verify(self) -> None:
+        """Check the bytes of the last run."""
+        _check(*map(checksums, self._pools, self._work.tables(self._seed)))
+
+
+def _check(sent: object, received: object) -> None:
+    if sent != received:
+        raise Corrupt("The bytes that arrived are not those that were sent.")

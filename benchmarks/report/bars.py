@@ -1,0 +1,48 @@
+"""What the chart shows: ours against the fastest peer at the same job."""
+
+from typing import NamedTuple
+
+from benchmarks.report.tables import HANDOFF, INTO
+from benchmarks.report.targets import speedup
+
+_TCP, _STORES = ("NIXL, TCP", "Mooncake"), ("Ray", "Redis", "Mooncake")
+
+# Label, workload, job, ours, and the peers.
+_COMPARISONS = [
+    ("KV cache, shared memory", "KV", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    ("KV cache, ordinary memory", "KV", HANDOFF, "tensorferry, process", ["NIXL"]),
+    ("KV cache, TCP", "KV", HANDOFF, "tensorferry, tcp", _TCP),
+    ("Hand-off of 8 KiB, shared memory", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    *(
+        (f"Store, {job} {name}", name, job, "tensorferry, numpy", _STORES)
+        for name in ("64 MiB", "256 x 64 KiB", "1 KiB")
+        for job in ("write", "read")
+    ),
+    *(
+        (f"Remote read, {name}", f"remote {name}", INTO, "tensorferry", ["Mooncake"])
+        for name in ("64 MiB", "256 x 64 KiB", "1 KiB")
+    ),
+    ("Sample queue", "1,024 samples", "put and take", "tensorferry, torch", ["TransferQueue"]),
+    ("Open a 500 MB file", "500 MB", "open", "tensorferry, torch", ["safetensors, torch"]),
+    ("Save a 500 MB file", "500 MB", "save", "tensorferry, torch", ["safetensors, torch"]),
+]
+
+
+class Bar(NamedTuple):
+    label: str
+    ratio: float
+    peer: str
+
+    @property
+    def note(self):
+        ratio = f"{self.ratio:.0f}" if self.ratio >= 10 else f"{self.ratio:#.2g}".rstrip(".")
+        return f"{ratio}x {self.peer.partition(',')[0]}"
+
+
+def bars(results):
+    found = []
+    for label, workload, job, ours, peers in _COMPARISONS:
+        ratios = {peer: speedup(results, workload, job, ours, peer) for peer in peers}
+        if measured := [(ratio, peer) for peer, ratio in ratios.items() if ratio]:
+            found.append(Bar(label, *min(measured)))
+    return found

@@ -1,0 +1,155 @@
+"""The project's speed targets, each beside what was measured."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.report.grid import amount, duration, figure, table
+from benchmarks.report.tables import HANDOFF, INTO, TRANSPORTS
+
+LAYERS = 32
+KV_WORKLOADS = "KV", "KV small"
+
+
+def times(ratio):
+    return f"{figure(ratio)}x"
+
+
+def percent(ratio):
+    return f"{ratio:.0%}"
+
+
+class Target(NamedTuple):
+    """One bound for each of several figures, of which None was not measured."""
+
+    text: str
+    values: list[float | None]
+    bounds: list[float]
+    show: Callable[[float], str] = times
+    at_most: bool = False
+
+    def misses(self, value, bound):
+        return value > bound if self.at_most else value < bound
+
+    def cells(self):
+        shown, verdict = [], "not measured" if None in self.values else "met"
+        for value, bound in zip(self.values, self.bounds, strict=True):
+            shown.append("none" if value is None else self.show(value))
+            if value is not None and self.misses(value, bound):
+                shown[-1], verdict = f"**{shown[-1]}**", "**missed**"
+        wanted = self.bounds if len(set(self.bounds)) > 1 else self.bounds[:1]
+        goal = ", ".join(map(_round_figure, map(self.show, wanted)))
+        return [self.text, f"at most {goal}" if self.at_most else goal, ", ".join(shown), verdict]
+
+
+def _round_figure(text):
+    """Without trailing zeros, as "1.5x" for "1.50x"."""
+    return re.sub(r"\d+\.\d+", lambda number: f"{float(number[0]):g}", text)
+
+
+def speedup(results, workload, job, ours, theirs, their_job=None):
+    """How many times as fast `ours` is."""
+    our_time = results.find(workload, job, ours).median
+    their_time = results.find(workload, their_job or job, theirs).median
+    return their_time / our_time if our_time and their_time else None
+
+
+def _handoff(results):
+    def against(transport, theirs):
+        ours = f"tensorferry, {transport}"
+        return [speedup(results, name, HANDOFF, ours, theirs) for name in KV_WORKLOADS]
+
+    def added(name):
+        jobs = "whole", "layer by layer"
+        whole, layered = (results.find(name, j, "tensorferry, same TP, shm").median for j in jobs)
+        return whole and (layered - whole) / LAYERS
+
+    def worst_resharding(name, transport):
+        same, *others = (
+            f"tensorferry, {tp}, {transport}" for tp in ("same TP", "TP 4 to 1", "TP 1 to 4")
+        )
+        ratios = [speedup(results, name, "whole", other, same) for other in others]
+        return None if None in ratios else min(ratios)
+
+    both = "KV, KV small"
+    yield Target(f"`shm` of a bare copy: {both}", against("shm", "bare copy"), [0.85, 0.7], percent)
+    yield Target(f"`shm` to NIXL: {both}", against("shm", "NIXL"), [4, 6])
+    yield Target(f"`process` to NIXL: {both}", against("process", "NIXL"), [1.6, 3])
+    yield Target(f"`tcp` to NIXL TCP: {both}", against("tcp", "NIXL, TCP"), [1.4, 3])
+    values = list(map(added, KV_WORKLOADS))
+    yield Target(f"Added for each layer, `shm`: {both}", values, [100e-6] * 2, duration, True)
+    for name in KV_WORKLOADS:
+        values = [worst_resharding(name, transport) for transport in TRANSPORTS]
+        text = f"{name} resharded the slower way, of same TP: `shm`, `process`, `tcp`"
+        yield Target(text, values, [0.7] * 3, percent)
+    plan = results.find("RDMA", "plan", "tensorferry").median
+    yield Target("From block tables to RDMA work requests", [plan], [0.5e-3], duration, True)
+    values = [
+        speedup(results, "prefix", job, "tensorferry", "bare copy", HANDOFF)
+        for job in ("save", "load")
+    ]
+    yield Target("`PrefixCache` of a bare copy: `save`, `load`", values, [0.7] * 2, percent)
+    first_token = speedup(results, "1,900 tokens", "first token", "tensorferry", "vLLM")
+    yield Target("vLLM's first token, to recomputing", [first_token], [10])
+
+
+def _store(results):
+    def against(name, *pairs):
+        return [speedup(results, name, job, "tensorferry, numpy", peer) for job, peer in pairs]
+
+    values = against("64 MiB", ("write", "Ray"), ("read", "Ray"), (INTO, "Mooncake"))
+    yield Target("64 MiB: write and read to Ray, into `out` to Mooncake", values, [1.5, 10, 2])
+    values = against("256 x 64 KiB", ("write", "Mooncake"), ("read", "Mooncake"))
+    yield Target("256 x 64 KiB to Mooncake: write, read", values, [2, 5])
+    values = against("1 KiB", ("write", "Redis"), ("read", "Redis"))
+    yield Target("1 KiB to Redis: write, read", values, [1, 8])
+    names = "64 MiB", "256 x 64 KiB", "1 KiB"
+    values = [against(name, ("read and sum", "Ray"))[0] for name in names]
+    yield Target(f"Read and sum to Ray: {', '.join(names)}", values, [1] * 3)
+    few, many = "tensorferry, 100,000", "tensorferry, 1,000,000"
+    values = [speedup(results, "keys", job, few, many) for job in ("get", "set")]
+    yield Target("Time at 10 times the keys: `get`, `set`", values, [1.5] * 2, at_most=True)
+    overhead = results.find("keys", "overhead of each", many).memory
+    yield Target("Overhead of a key", [overhead], [500], amount, True)
+    start = results.find("embedded node", "start", "tensorferry").median
+    yield Target("Starting an embedded node", [start], [0.5], duration, True)
+
+
+def _cluster(results):
+    def against(name, theirs):
+        return speedup(results, f"remote {name}", "read", "tensorferry", theirs, INTO)
+
+    values = [against("64 MiB", theirs) for theirs in ("bare socket", "bare sockets")]
+    yield Target("Remote 64 MiB, of bare sockets: one, two", values, [0.85] * 2, percent)
+    values = [against(name, "Mooncake") for name in ("64 MiB", "256 x 64 KiB")]
+    yield Target("Remote read to Mooncake: 64 MiB, 256 x 64 KiB", values, [1.5, 2])
+
+
+def _queue(results):
+    values = [
+        speedup(results, "1,024 samples", "put and take", f"tensorferry, {each}", "TransferQueue")
+        for each in ("torch", "numpy")
+    ]
+    yield Target("Queue to TransferQueue: torch, numpy", values, [20] * 2)
+    values = [
+        speedup(results, "TransferQueue's calls", job, "tensorferry", "TransferQueue")
+        for job in ("put", "get")
+    ]
+    yield Target("Our backend to TransferQueue's default: put, get", values, [3] * 2)
+    growth = speedup(results, "backlog", "take", "tensorferry, 10,000", "tensorferry, 1,000,000")
+    yield Target("Time for a take at 100 times the backlog", [growth], [1.2], at_most=True)
+
+
+def _files(results):
+    for job, bounds in (("open", [3, 50]), ("save", [1, 1])):
+        values = [
+            speedup(results, "500 MB", job, f"tensorferry, {each}", f"safetensors, {each}")
+            for each in ("torch", "numpy")
+        ]
+        yield Target(f"{job.capitalize()} a file, to safetensors: torch, numpy", values, bounds)
+
+
+def targets(results):
+    groups = _handoff, _store, _cluster, _queue, _files
+    rows = [target.cells() for group in groups for target in group(results)]
+    return table(["", ">Target", ">Measured", "Result"], rows)
