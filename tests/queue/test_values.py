@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensorferry import _native
-from tensorferry.queue import packs
+from tensorferry.queue import unpacking
 from tensorferry.tensors.codec import encode
 from tensorferry.tensors.frameworks import from_numpy
 from tests.queue.workers import take
@@ -82,7 +82,7 @@ def test_a_torch_row_cannot_reach_its_neighbours(queue):
 
 
 def test_a_torch_with_no_exchange_api_gets_the_same_rows(queue, monkeypatch):
-    monkeypatch.setattr(packs, "_exchange_for", lambda _: None)
+    monkeypatch.setattr(unpacking, "_exchange_for", lambda _: None)
     column = [torch.rand(shape) for shape in [(2, 3), (), (1, 0, 2), (70,)]]
     assert_same(through(queue, column)["x"], column)
 
@@ -91,7 +91,7 @@ def test_a_torch_with_no_exchange_api_gets_the_same_rows(queue, monkeypatch):
 def test_shapes_that_do_not_fit_their_pack_are_refused(axes):
     data = _native.join(encode((torch.ones(32), np.array(axes, "<i8").tobytes())).parts)
     with pytest.raises(ValueError, match="do not fit"):
-        packs.read(np.frombuffer(bytearray(data), np.uint8), [0], None)
+        unpacking.read_rows(np.frombuffer(bytearray(data), np.uint8), [0], None)
 
 
 def test_a_field_holds_any_store_value(queue):

@@ -15,6 +15,7 @@ from tensorferry.errors import Corrupt, Missing, PeerLost, StoreFull
 from tensorferry.queue import packs, protocol
 from tensorferry.queue.checks import check_distinct, check_groups, check_names, check_rows
 from tensorferry.queue.protocol import MAX_FIELDS, Asker, Label, Places, Want, pack_key
+from tensorferry.queue.unpacking import read_rows
 from tensorferry.store import calls as store
 from tensorferry.store.calls import next_id
 from tensorferry.store.protocol import MAX_BATCH
@@ -156,9 +157,7 @@ def take(
             # This counts as a try, so that a damaged row cannot hold up the rest for ever.
             failed = yield from _unreadable(session, queue, places)
             yield protocol.Settle(next_id(), asker.holder, number, False, failed or None)
-            yield protocol.Describe(
-                next_id(), queue.name, queue.uid
-            )  # Raises if the queue was deleted.
+            yield from stats(session, queue)  # Raises if the queue was deleted.
             raise _damaged(queue, error) from None
         return Taken(asker.holder, number, places.rows, places.groups, columns)
 
@@ -198,7 +197,7 @@ def _read(
 
     def finish() -> dict[str, list[Any]]:
         values = {
-            number: iter(packs.read(source, indexes, framework))
+            number: iter(read_rows(source, indexes, framework))
             for (number, indexes), source in zip(wanted.items(), sources, strict=True)
         }
         return {

@@ -1,34 +1,29 @@
-"""Columns as store values and back. docs/formats.md is the spec.
+"""Columns as store values. docs/formats.md is the spec.
 
 Encoding and converting a small tensor costs more than copying it, so a column is cut into *packs*
 of many rows, and alike tensors are joined into one.
 """
 
 import bisect
-import functools
 import itertools
-import math
 import operator
-import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorferry import _native
 from tensorferry.queue.protocol import Column
-from tensorferry.store.values import Source, privately, tensor_maker
 from tensorferry.tensors.aligned import ALIGNMENT
-from tensorferry.tensors.codec import Encoded, Pieced, encode, map_frames, outline
-from tensorferry.tensors.dlpack import NAMES, import_quickly, quick_importer, torch_exchange
-from tensorferry.tensors.dtypes import DTYPES, carrier, numpy_name
-from tensorferry.tensors.frameworks import converter, framework_of, from_numpy
+from tensorferry.tensors.codec import Encoded, Pieced, encode
+from tensorferry.tensors.dlpack import NAMES, import_quickly, quick_importer
+from tensorferry.tensors.dtypes import DTYPES, numpy_name
+from tensorferry.tensors.frameworks import framework_of
 
 # One row keeps its whole pack alive, and a remote reader fetches all of it.
 PACK_ROWS = 128
 PACK_BYTES = 1 << 20
-_MAP_BYTES = 256 << 10  # Smaller packs are copied for torch: a process has few mappings.
 _ZEROS = [bytes(count) for count in range(ALIGNMENT)]
 _MAX_LENGTH = 1 << 40
 _dtype_of = operator.attrgetter("dtype")
@@ -160,7 +155,7 @@ def _joined(
         gaps = [_ZEROS[-size % ALIGNMENT] for size in sizes[cut]]
         if alike.dtype:
             nbytes = sum(sizes[cut]) + sum(map(len, gaps))
-            flat = Pieced(_in_turn(buffers, gaps), nbytes, alike.dtype, alike.framework)
+            flat = Pieced(in_turn(buffers, gaps), nbytes, alike.dtype, alike.framework)
         else:
             flat = _joined_by_torch(rows[cut], gaps)
         yield len(buffers), encode((flat, axes))
@@ -170,10 +165,10 @@ def _joined_by_torch(rows: list[Any], gaps: list[bytes]) -> Any:
     """For tensors on an accelerator, or whose memory does not hold their values yet."""
     zeros = {gap: rows[0].new_zeros(len(gap) // rows[0].itemsize) for gap in set(gaps)}
     flat = [row.detach().reshape(-1) for row in rows]
-    return sys.modules["torch"].cat(_in_turn(flat, [zeros[gap] for gap in gaps]))
+    return sys.modules["torch"].cat(in_turn(flat, [zeros[gap] for gap in gaps]))
 
 
-def _in_turn(first: list[Any], second: list[Any]) -> list[Any]:
+def in_turn(first: list[Any], second: list[Any]) -> list[Any]:
     both = first * 2
     both[::2], both[1::2] = first, second
     return both
@@ -187,48 +182,3 @@ def _cuts(sizes: list[int]) -> Iterator[slice]:
         yield slice(start, end)
         start = end
     yield slice(start, None)
-
-
-def read(source: Source, indexes: Sequence[int], framework: str | None) -> list[Any]:
-    """Some of a pack's rows."""
-    value, copy = outline(source), False if source.nbytes >= _MAP_BYTES else None
-    if type(value) is list:
-        make_tensor = tensor_maker(source, framework, copy)
-        return [map_frames(value[index], make_tensor) for index in indexes]
-    frame, axes = value if type(value) is tuple else (value, None)
-    target = framework or frame.framework
-    if axes and target == "torch" and (exchange := _exchange_for(frame.dtype)) and not _in_worker():
-        flat = frame.view(privately(source, copy))
-        return _native.split_rows(exchange, flat, DTYPES[frame.dtype][0], axes, indexes)
-    via_numpy = target not in ("numpy", "torch")  # The others cannot slice as views.
-    whole = tensor_maker(source, "numpy" if via_numpy else target, copy)(frame)
-    rows = _split(whole, axes, indexes) if axes else [whole[index] for index in indexes]
-    return [from_numpy(np.asarray(row), target) for row in rows] if via_numpy else rows
-
-
-@functools.cache
-def _exchange_for(dtype: str) -> object | None:
-    converter("torch")(np.empty(0, carrier(dtype)), dtype)  # TypeError if torch lacks the dtype.
-    return torch_exchange()
-
-
-def _in_worker() -> bool:
-    """A DataLoader sends each storage in a file of its own, so there a pack's rows share one."""
-    return sys.modules["torch"].utils.data.get_worker_info() is not None
-
-
-def _split(flat: Any, axes: bytes, indexes: Sequence[int]) -> list[Any]:
-    unit, numbers = ALIGNMENT // flat.itemsize, struct.unpack(f"<{len(axes) // 8}q", axes)
-    shapes, counts = [], list(numbers[1::2])
-    if set(numbers[::2]) != {1}:
-        rest = iter(numbers)
-        shapes = [tuple(itertools.islice(rest, ndim)) for ndim in rest]
-        counts = list(map(math.prod, shapes))
-    sizes = _in_turn(counts, [-count % unit for count in counts])
-    if type(flat) is not np.ndarray and 2 * len(indexes) > len(counts):
-        pieces = flat.unsafe_split_with_sizes(sizes)  # Only unsafe for a tensor with a gradient.
-        rows = list(map(pieces[::2].__getitem__, indexes))
-    else:
-        edges = [0, *itertools.accumulate(sizes)]
-        rows = [flat[edges[2 * i] : edges[2 * i + 1]] for i in indexes]
-    return [r.reshape(shapes[i]) for r, i in zip(rows, indexes, strict=True)] if shapes else rows

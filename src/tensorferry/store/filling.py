@@ -15,8 +15,6 @@ from tensorferry.tensors.dlpack import NAMES, OtherAccelerator, import_quickly
 from tensorferry.tensors.dtypes import Array, dtype_name, numpy_name
 from tensorferry.tensors.frameworks import converter, framework_of
 
-_Destination = Array | DeviceArray | _native.Imported | None
-
 
 class Filling:
     """Copies values into the caller's tensors. Nothing is written until all have been matched."""
@@ -49,8 +47,8 @@ class Filling:
 
     def _match(self, stored: Any, out: Any, source: Source, path: str) -> Any:
         if type(stored) is codec.Frame:
-            destination: _Destination = _plainly_fits(stored, out)
-            if destination is None:
+            destination: Array | DeviceArray | _native.Imported | None
+            if (destination := _plainly_fits(stored, out)) is None:
                 destination = _checked(stored, out, path)
             bits = stored.view(source)
             if destination is None:
