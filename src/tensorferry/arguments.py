@@ -8,6 +8,11 @@ from fractions import Fraction
 from typing import Any
 
 
+def refusal(where: str, error: Exception) -> Exception:
+    """A TypeError or a ValueError like `error`, which says what it was about."""
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{where}: {error}")
+
+
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """`value` as an int within [low, high]."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._native import address_of
-from tensorferry.arguments import integer, size
+from tensorferry.arguments import integer, refusal, size
 from tensorferry.cuda import ipc
 from tensorferry.cuda.driver import Context, context_of, load_driver
 from tensorferry.cuda.memory import Buffer, Pinned, allocate
@@ -20,7 +19,7 @@ from tensorferry.cuda.streams import (
     refuse_capture,
 )
 from tensorferry.tensors.bits import view_bits, writable_bits
-from tensorferry.tensors.device import DeviceArray
+from tensorferry.tensors.device import DeviceArray, start_of
 from tensorferry.tensors.dtypes import Array
 
 
@@ -79,7 +78,7 @@ class Runtime:
             return
         if stream is None and len(on_gpu) == 2:  # Each may have a current stream of its own.
             mark(on_gpu[1].device, callers_stream(on_gpu[1], None)).synchronize()
-        _queue(on_gpu[0], stream, "cuMemcpyAsync", _address(to), _address(source), to.nbytes)
+        _queue(on_gpu[0], stream, "cuMemcpyAsync", start_of(to), start_of(source), to.nbytes)
 
     def ipc_export(self, memory: Any) -> bytes:
         """A handle to a Buffer or GPU tensor. Keep the memory until every importer has closed it.
@@ -137,15 +136,10 @@ def _contiguous(name: str, memory: Any, *, written: bool) -> Array | DeviceArray
             memory = np.asarray(memoryview(memory))
         array = (writable_bits if written else view_bits)(memory).array
     except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"Cannot use {name}: {error}") from None
+        raise refusal(f"Cannot use {name}", error) from None
     if not (array.contiguous if isinstance(array, DeviceArray) else array.flags.c_contiguous):
         raise ValueError(f"{name} is not contiguous.")
     return array
-
-
-def _address(array: Array | DeviceArray) -> int:
-    return array.address if isinstance(array, DeviceArray) else address_of(array)
 
 
 def _queue(array: DeviceArray, stream: object, name: str, *args: int) -> None:

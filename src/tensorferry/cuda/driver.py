@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorferry.errors import CudaError, Unavailable
+from tensorferry.lifetime import LockPerProcess
 
 INSTALL = "pip install 'tensorferry[cuda]'"
 
@@ -86,6 +87,18 @@ class Driver:
         """Unlike a GPU's number, this is the same in every process."""
         return bytes(self.call("cuDeviceGetUuid", self.call("cuDeviceGet", device)).bytes)
 
+    def capability(self, device: int) -> int:
+        """Compute capability 8.6 is 86."""
+        names, handle = self.api.CUdevice_attribute, self.call("cuDeviceGet", device)
+        major, minor = (
+            self.call("cuDeviceGetAttribute", attribute, handle)
+            for attribute in (
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        return int(10 * major + minor)
+
     def reset(self, device: int) -> None:
         with self._lock:
             if found := self._contexts.pop(device, None):
@@ -136,14 +149,14 @@ class Context:
 
 
 _driver: Driver | None = None
-_loading: dict[int, threading.Lock] = {}  # By process, since a fork may copy a lock that is held.
+_loading = LockPerProcess()
 
 
 def load_driver() -> Driver:
     """The bindings take the driver that the process has loaded, or else the installed one."""
     global _driver
     if _driver is None:
-        with _loading.setdefault(os.getpid(), threading.Lock()):
+        with _loading.mine():
             _driver = _driver or Driver()
     _driver.check_process()
     return _driver

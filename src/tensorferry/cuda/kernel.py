@@ -51,16 +51,9 @@ def compile_for(architecture: int) -> bytes:
 
 @functools.cache
 def load(context: Context) -> object:
-    attributes = context.api.CUdevice_attribute
-    device = context.call("cuDeviceGet", context.device)
-    major, minor = (
-        context.call("cuDeviceGetAttribute", attribute, device)
-        for attribute in (
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
+    module = context.call(
+        "cuModuleLoadData", compile_for(context.driver.capability(context.device))
     )
-    module = context.call("cuModuleLoadData", compile_for(10 * major + minor))
     return context.call("cuModuleGetFunction", module, b"gather")
 
 

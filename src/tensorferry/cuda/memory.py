@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorferry._native import address_of
 from tensorferry.cuda.driver import Context
+from tensorferry.lifetime import Closing
 from tensorferry.tensors.device import CUDA, DeviceArray
 from tensorferry.tensors.dtypes import Array
 
@@ -50,7 +51,7 @@ def allocate_pinned(context: Context, nbytes: int) -> Array:
     return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
 
-class Buffer:
+class Buffer(Closing):
     """GPU memory, which any framework's `from_dlpack` views without a copy.
 
     The memory ends when this is closed or dropped, and every view and endpoint has let go of it.
@@ -82,12 +83,6 @@ class Buffer:
     def close(self) -> None:
         self._array = None
 
-    def __enter__(self) -> "Buffer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _open(self) -> DeviceArray:
         array = self._array
         if array is None:
@@ -97,7 +92,7 @@ class Buffer:
         return array
 
 
-class Pinned:
+class Pinned(Closing):
     """Keeps host memory alive and page-locked, until this is closed or dropped."""
 
     def __init__(self, context: Context, array: Array) -> None:
@@ -109,9 +104,3 @@ class Pinned:
     def close(self) -> None:
         self._unpin()
         self._array = None
-
-    def __enter__(self) -> "Pinned":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

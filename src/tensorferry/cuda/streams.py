@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorferry.cuda.driver import Context, context_of
 from tensorferry.errors import CudaError
+from tensorferry.lifetime import Closing
 from tensorferry.tensors.device import DeviceArray, current_stream
 
 
@@ -27,7 +28,7 @@ class Event:
         self._context.call("cuEventSynchronize", self._handle)
 
 
-class Stream:
+class Stream(Closing):
     """A stream that does not wait for the default one. Made by `Runtime.stream`."""
 
     def __init__(self, context: Context, *, urgent: bool = False) -> None:
@@ -61,12 +62,6 @@ class Stream:
         """Work that is already queued still runs."""
         self._handle = None
         self._destroy()
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def handle_of(stream: Any) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorferry.arguments import integer, size
 from tensorferry.files.mapping import PathLike, file_size, map_private, open_regular, user_path
+from tensorferry.lifetime import Closing
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
 from tensorferry.tensors.frameworks import converter
 
@@ -27,7 +28,7 @@ def frombuffer(
     return _slice(memory, "the buffer", dtype, offset, count, framework)
 
 
-class MmapStorage:
+class MmapStorage(Closing):
     """The first `nbytes` of a file, or all of it, mapped. Writes never reach the file."""
 
     def __init__(self, path: PathLike, nbytes: int | str | None = None) -> None:
@@ -50,12 +51,6 @@ class MmapStorage:
 
     def close(self) -> None:
         self._memory = None
-
-    def __enter__(self) -> "MmapStorage":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _slice(

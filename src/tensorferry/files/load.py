@@ -17,6 +17,7 @@ from tensorferry.errors import Corrupt, Missing
 from tensorferry.files.checkpoint import find_checkpoint
 from tensorferry.files.header import Header, TensorInfo, read_header
 from tensorferry.files.mapping import PathLike, map_private, open_regular, user_path
+from tensorferry.lifetime import Closing
 from tensorferry.tensors import accelerators
 from tensorferry.tensors.aligned import aligned_copy, aligned_empty
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier
@@ -36,7 +37,7 @@ class _Stored(msgspec.Struct, gc=False):
     offset: int
 
 
-class Weights(Mapping[str, Any]):
+class Weights(Closing, Mapping[str, Any]):
     """What `load` returns. A tensor is made when it is asked for, and outlives this mapping."""
 
     def __init__(
@@ -77,12 +78,6 @@ class Weights(Mapping[str, Any]):
 
     def close(self) -> None:
         self._tensors = None
-
-    def __enter__(self) -> "Weights":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _open(self) -> dict[str, _Stored]:
         if self._tensors is None:

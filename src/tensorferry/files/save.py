@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry.arguments import refusal
 from tensorferry.cuda import copies, staging
 from tensorferry.files.atomic import replacing
 from tensorferry.files.header import CODES, METADATA, TensorInfo, encode_header
@@ -69,8 +70,7 @@ def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array |
         if dtype not in CODES:
             raise ValueError(f"safetensors has no {dtype}.")
     except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"Cannot save tensor {name!r}: {error}") from None
+        raise refusal(f"Cannot save tensor {name!r}", error) from None
     return TensorInfo(dtype, array.shape, array.nbytes), array
 
 

@@ -12,12 +12,11 @@ from tensorferry.errors import LayoutMismatch, TensorferryError, Unavailable
 from tensorferry.kv.prefix_keys import digest
 from tensorferry.store import alike, calls
 from tensorferry.store.client import Store, run_on
-from tensorferry.transfer.plan import Numbers, Pieces
+from tensorferry.transfer.plan import Numbers, runs
 
 __all__ = ["TensorferryStorage"]
 
 _log = logging.getLogger(__name__)
-_ZERO = np.zeros(1, np.int64)
 # What gives a page's bytes their meaning. A kind of pool has only some of these.
 _POOL_FIELDS = (
     *("layout", "dtype", "page_size", "start_layer", "layer_num", "size_per_token"),
@@ -141,7 +140,7 @@ class _Pages:
         """Over the pages in the pool, and over their stored values."""
         pool, values, offset = [], [], 0
         for piece, size in enumerate(self._sizes):
-            pool.append(Pieces(_ZERO, _ZERO, self._addresses[pages, piece], (), size))
-            values.append(Pieces(_ZERO, _ZERO, stored + offset, (), size))
+            pool.append(runs(size, self._addresses[pages, piece]))
+            values.append(runs(size, stored + offset))
             offset += size
         return _native.Walk(alike.ADDRESS_SPACE, pool), _native.Walk(alike.ADDRESS_SPACE, values)

@@ -6,9 +6,10 @@ from tensorferry.arguments import integer
 from tensorferry.kv import pools
 from tensorferry.kv.layout import KVLayout, value_dim
 from tensorferry.kv.memory import Memory, describe
+from tensorferry.lifetime import Closing
 
 
-class PagedCache:
+class PagedCache(Closing):
     """One rank's KV blocks, as views of the caller's own tensors.
 
     `keys[layer]` and `values[layer]` are [blocks, block_size, this rank's heads, dim], and scales
@@ -63,12 +64,6 @@ class PagedCache:
     def close(self) -> None:
         """Let go of the tensors. Their memory ends with the last view or endpoint that uses it."""
         self.keys = self.values = self.key_scales = self.value_scales = self._memory = None
-
-    def __enter__(self) -> "PagedCache":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def memory_of(cache: PagedCache) -> Memory:

@@ -1,7 +1,6 @@
 """The public face of the hand-off. It checks arguments, and leaves the work to the switchboard."""
 
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +14,14 @@ from tensorferry.kv.link import Link
 from tensorferry.kv.selection import Selection, check_destination, select
 from tensorferry.kv.switchboard import Settings, Switchboard
 from tensorferry.kv.tickets import Ticket, seal, unseal_all
+from tensorferry.lifetime import Closing, LockPerProcess
 from tensorferry.transfer.address import check as check_address
 from tensorferry.transfer.auth import Token
 from tensorferry.transfer.rdma.nics import Wishes
 from tensorferry.transfer.transports import check_demand
 
 
-class KVEndpoint:
+class KVEndpoint(Closing):
     """Sends and receives the blocks of one PagedCache. Thread-safe.
 
     In every call, `block_ids` is the request's block table from token 0, the call concerns tokens
@@ -176,12 +176,6 @@ class KVEndpoint:
             self._finalizer.detach()
         self._board = self._settings = None
 
-    def __enter__(self) -> "KVEndpoint":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _destination(
         self,
         request_id: str,
@@ -209,13 +203,13 @@ class KVEndpoint:
         if board.pid == os.getpid():
             return board
         # A forked child is a new peer. The parent still has the address, so it takes another.
-        with _reopening.setdefault(os.getpid(), threading.Lock()):
+        with _reopening.mine():
             if self._board is board:
                 self._open(settings.elsewhere())
         return self._running()
 
 
-_reopening: dict[int, threading.Lock] = {}  # By process, since a fork may copy a lock that is held.
+_reopening = LockPerProcess()
 
 
 def _one_for_each_rank(tickets: list[Ticket]) -> list[Ticket]:

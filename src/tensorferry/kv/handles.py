@@ -12,12 +12,12 @@ from tensorferry.errors import Aborted, TensorferryError, Timeout
 from tensorferry.kv.job import Job, Report
 from tensorferry.kv.mirror import Arrival
 from tensorferry.kv.receive import Receive
+from tensorferry.lifetime import Closing
 
 _J = TypeVar("_J", bound=Job)
-_H = TypeVar("_H", bound="_Handle[Any]")
 
 
-class _Handle(Generic[_J]):
+class _Handle(Closing, Generic[_J]):
     def __init__(self, job: _J, endpoint: object) -> None:
         self._job = job
         self._endpoint = endpoint  # An endpoint closes when nothing refers to it.
@@ -34,12 +34,6 @@ class _Handle(Generic[_J]):
 
     def close(self) -> None:
         self.cancel()
-
-    def __enter__(self: _H) -> _H:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __await__(self) -> Generator[Any, None, Report]:
         self._check_process()

@@ -17,10 +17,11 @@ from tensorferry.kv.peer import Consumer, telling
 from tensorferry.kv.selection import check_request_id, select
 from tensorferry.kv.switchboard import Switchboard, Target
 from tensorferry.kv.writes import Write
+from tensorferry.lifetime import Closing
 from tensorferry.transfer import address as addresses
 
 
-class Link:
+class Link(Closing):
     """Made by `KVEndpoint.connect`. Thread-safe; it dials again if a decode rank restarts."""
 
     def __init__(
@@ -96,12 +97,6 @@ class Link:
         with board.reactor.lock:
             for request in {write.request for write in board.sender.writes_of(self._key)}:
                 self._abort(board, Abort(request))
-
-    def __enter__(self) -> "Link":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _abort(self, board: Switchboard, message: Abort) -> None:
         for target in self._targets:

@@ -1,11 +1,10 @@
 """`Queue` and `queue.aio`: the same calls, blocking or as coroutines."""
 
-import functools
-import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensorferry import arguments
+from tensorferry.lifetime import Closing
 from tensorferry.queue import calls, protocol
 from tensorferry.queue.batch import AsyncBatch, Batch
 from tensorferry.queue.calls import Handle
@@ -15,27 +14,18 @@ from tensorferry.queue.loader import Batches, Taker, batches_async
 from tensorferry.queue.sampler import Sampler
 from tensorferry.store.client import Store
 from tensorferry.store.session import Session
-from tensorferry.store.steps import Steps
+from tensorferry.store.steps import Steps, documented
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Call = Callable[Concatenate[Session, Handle, _P], Steps[_T]]
 
 
-def _like(call: Callable[..., Any], method: Any) -> None:
-    """Give a method the call's documentation and arguments."""
-    functools.update_wrapper(method, call)
-    _, handle, *parameters = inspect.signature(call).parameters.values()
-    this = inspect.Parameter("self", handle.kind)
-    method.__signature__ = inspect.Signature([this, *parameters])
-
-
 def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Queue", _P], _T]:
     def method(self: "Queue", /, *args: _P.args, **options: _P.kwargs) -> _T:
         return self._link.run(call, self._link.handle, *args, **options)
 
-    _like(call, method)
-    return method
+    return documented(method, call, hidden=2)
 
 
 def _awaitable(
@@ -44,11 +34,10 @@ def _awaitable(
     async def method(self: "AsyncQueue", /, *args: _P.args, **options: _P.kwargs) -> _T:
         return await self._link.run_async(call, self._link.handle, *args, **options)
 
-    _like(call, method)
-    return method
+    return documented(method, call, hidden=2)
 
 
-class Queue:
+class Queue(Closing):
     """Rows that gain fields, each of which every task gets at least once. Thread-safe.
 
     It opens the store's queue of that name, and makes it if `tasks` are given. An option that is
@@ -128,12 +117,6 @@ class Queue:
     def close(self) -> None:
         """Return the batches that this object holds. The queue and its rows stay."""
         self._link.close()
-
-    def __enter__(self) -> "Queue":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _positive(name: str, value: int | None, limit: int) -> int | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorferry import _native
+from tensorferry.arguments import refusal
 from tensorferry.queue.protocol import Column
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.codec import Encoded, Pieced, encode
@@ -67,7 +68,7 @@ def _explained(field: str, column: Any, start: int, error: Exception) -> Excepti
         except (TypeError, ValueError) as own:
             where, error = f"{where}, entry {number}", own
             break
-    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{where}: {error}")
+    return refusal(where, error)
 
 
 _Packed = tuple[list[int], Iterator[tuple[int, Encoded]]]  # Lengths; each pack's count and value.

@@ -2,19 +2,19 @@
 
 import contextlib
 import functools
-import inspect
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tensorferry.lifetime import Closing
 from tensorferry.store import calls
 from tensorferry.store.connection import Connection
 from tensorferry.store.creation import Creation
 from tensorferry.store.embedded import EmbeddedNode, Start
 from tensorferry.store.protocol import check_sizes
 from tensorferry.store.session import Session, Target
-from tensorferry.store.steps import Steps, run, run_async
+from tensorferry.store.steps import Steps, documented, run, run_async
 from tensorferry.store.values import unpack
 from tensorferry.transfer.address import check as check_address
 from tensorferry.transfer.auth import Token
@@ -24,21 +24,12 @@ _T = TypeVar("_T")
 _Call = Callable[Concatenate[Session, _P], Steps[_T]]
 
 
-def _like(call: Callable[..., Any], method: Any) -> None:
-    """Give a method the call's documentation and arguments."""
-    functools.update_wrapper(method, call)
-    _, *parameters = inspect.signature(call).parameters.values()
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    method.__signature__ = inspect.Signature([this, *parameters])
-
-
 def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Store", _P], _T]:
     def method(self: "Store", /, *args: _P.args, **options: _P.kwargs) -> _T:
         session = self._connection.session()
         return run(session, call(session, *args, **options))
 
-    _like(call, method)
-    return method
+    return documented(method, call, hidden=1)
 
 
 def _awaitable(
@@ -48,11 +39,10 @@ def _awaitable(
         session = await self._session()
         return await run_async(session, call(session, *args, **options))
 
-    _like(call, method)
-    return method
+    return documented(method, call, hidden=1)
 
 
-class Store:
+class Store(Closing):
     """Tensors and plain values by key, shared between processes. Thread-safe.
 
     With no address it starts a private node, which ends with this object. `capacity` is then a
@@ -153,12 +143,6 @@ class Store:
     def close(self) -> None:
         """Disconnect, and stop an embedded node after a last flush. Tensors stay valid."""
         self._close()
-
-    def __enter__(self) -> "Store":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a client of the same node."""

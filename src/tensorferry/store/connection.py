@@ -1,9 +1,8 @@
 """A Store's way to its node, which outlasts forks and restarts."""
 
 import asyncio
-import os
-import threading
 
+from tensorferry.lifetime import LockPerProcess
 from tensorferry.store.embedded import EmbeddedNode
 from tensorferry.store.session import Session, Target
 
@@ -17,13 +16,13 @@ class Connection:
         self.node = node
         self._closed = False
         self._others: dict[str, Connection] = {}
-        self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a held one.
+        self._lock = LockPerProcess()
 
     def session(self) -> Session:
         session = self.current
         if session and session.usable():
             return session
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock.mine():
             if not self._closed and not (self.current and self.current.usable()):
                 self._end_session()
                 self.current = Session(self.target)

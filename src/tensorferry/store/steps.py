@@ -1,6 +1,8 @@
 """A call is written once, as a generator of steps. These drivers run it blocking or on a loop."""
 
 import asyncio
+import functools
+import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +12,7 @@ from tensorferry.store.session import Session
 from tensorferry.store.streams import Streams
 
 _T = TypeVar("_T")
+_M = TypeVar("_M", bound=Callable[..., Any])
 _OFF_LOOP_BYTES = 1 << 20
 _GRACE_SECONDS = 5
 
@@ -36,6 +39,15 @@ class Via(NamedTuple):
 
 # A Request is answered with its Reply, or its refusal is raised; a Release has no answer.
 Steps = Generator[Request | Copy | Stream | Via, Any, _T]
+
+
+def documented(method: _M, call: Callable[..., Any], *, hidden: int) -> _M:
+    """Give a method the call's documentation, and its arguments after the first `hidden`."""
+    functools.update_wrapper(method, call)
+    parameters = list(inspect.signature(call).parameters.values())[hidden:]
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    vars(method)["__signature__"] = inspect.Signature([this, *parameters])
+    return method
 
 
 def _patience(session: Session, request: Request) -> float | None:

@@ -13,14 +13,12 @@ from tensorferry.errors import PeerLost, TensorferryError
 from tensorferry.store.protocol import Reply, Upload
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Pieces, Plan
+from tensorferry.transfer.plan import Plan, runs
 from tensorferry.transfer.regions import locate
 from tensorferry.transfer.session import Reader
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 from tensorferry.transfer.wire import Wire
-
-_ZERO = np.zeros(1, np.int64)
 
 
 class Streams:
@@ -54,8 +52,8 @@ class Streams:
         plan = Plan([], [])
         for size, alike in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
             _, theirs, ours = np.array(list(zip(*alike, strict=True)), np.int64)
-            plan.source.append(Pieces(_ZERO, _ZERO, theirs, (), size))
-            plan.destination.append(Pieces(_ZERO, _ZERO + start, ours, (), size))
+            plan.source.append(runs(size, theirs))
+            plan.destination.append(runs(size, ours + start))
         with self._in_use():
             if not self._reader.read(plan, regions, _native.Gate(), [self.hold]):
                 raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")

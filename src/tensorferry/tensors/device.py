@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tensorferry import _native
-from tensorferry.tensors.dtypes import DTYPES, itemsize
+from tensorferry.tensors.dtypes import DTYPES, Array, itemsize
 
 CUDA = 2  # DLPack's device type.
 
@@ -93,6 +93,11 @@ def bounds(
     reach = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
     low = address + sum(step for step in reach if step < 0)
     return low, address + sum(step for step in reach if step > 0) + itemsize
+
+
+def start_of(array: Array | DeviceArray) -> int:
+    """The address of its first element."""
+    return array.address if isinstance(array, DeviceArray) else _native.address_of(array)
 
 
 def walk_over(arrays: Iterable[DeviceArray]) -> _native.Walk:

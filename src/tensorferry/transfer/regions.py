@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry._native import Walk, address_of
-from tensorferry.tensors.device import DeviceArray, bounds
+from tensorferry.tensors.device import DeviceArray, bounds, start_of
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.shared_memory import find_segment
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 def region_of(array: Array | DeviceArray) -> Region:
     """The whole segment that holds the array, or else just the bytes that it spans."""
-    low, high = bounds(_address(array), array.shape, array.strides, array.itemsize)
+    low, high = bounds(start_of(array), array.shape, array.strides, array.itemsize)
     if isinstance(array, DeviceArray):
         return Region(low, high - low, None, array, array.device)
     segment = find_segment(low, high)
@@ -77,9 +77,5 @@ def locate(arrays: Iterable[Array | DeviceArray]) -> tuple[Regions, list[tuple[i
     for array in arrays:
         region = region_of(array)
         number, _ = found.setdefault((region.address, region.nbytes), (len(found), region))
-        places.append((number, _address(array) - region.address))
+        places.append((number, start_of(array) - region.address))
     return Regions(region for _, region in found.values()), places
-
-
-def _address(array: Array | DeviceArray) -> int:
-    return array.address if isinstance(array, DeviceArray) else address_of(array)

@@ -27,9 +27,7 @@ def needs_flush(device: int) -> bool:
     """On compute capability 8.x, a kernel may not yet see what a NIC has finished writing."""
     if (forced := _switch(FLUSH)) is not None:
         return forced
-    driver = load_driver()
-    major = driver.api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-    return int(driver.call("cuDeviceGetAttribute", major, driver.call("cuDeviceGet", device))) == 8
+    return load_driver().capability(device) // 10 == 8
 
 
 def flush(device: int) -> None:
