@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import multiprocessing
 import sys
 import threading
@@ -201,7 +202,8 @@ def test_a_cancelled_write_leaves_no_reservation(store):
     asyncio.run(main())
 
 
-def test_cancelled_aio_pop_returns_its_value_or_leaves_it(store):
+@pytest.mark.parametrize("cancels", [1, 3])
+def test_cancelled_aio_pop_returns_its_value_or_leaves_it(store, cancels):
     aio, keys = store.aio, [f"{n:02}" for n in range(20)]
 
     async def consume(taken):
@@ -216,7 +218,9 @@ def test_cancelled_aio_pop_returns_its_value_or_leaves_it(store):
             for _ in range(turns // 2):
                 await (aio.flush() if turns % 2 else asyncio.sleep(0))
             before = len(taken)
-            consumer.cancel()
+            for _ in range(cancels):
+                consumer.cancel()
+                await asyncio.sleep(0)
             await asyncio.wait([consumer], timeout=10)
             assert consumer.cancelled()
             assert len(taken) <= before + 1
@@ -231,6 +235,9 @@ def test_aio_pop_under_a_time_limit_returns_its_value_or_leaves_it(store):
             return await call
 
     async def main(limited):
+        with contextlib.suppress(asyncio.CancelledError):  # One that the task has outlived.
+            asyncio.current_task().cancel()
+            await asyncio.sleep(10)
         for n in range(50):
             await store.aio.set("k", n)
             try:

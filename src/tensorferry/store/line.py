@@ -83,10 +83,13 @@ def _silent(wire: Wire) -> Timeout:
     return Timeout(f"The node at {wire.peer} is not answering.")
 
 
-def _cancel_again(task: asyncio.Task[object] | None) -> None:
-    assert task
+def _cancellations(task: asyncio.Task[object]) -> int:
+    return task.cancelling() if sys.version_info >= (3, 11) else 0
+
+
+def _cancel_again(task: asyncio.Task[object], before: int) -> None:
     if sys.version_info >= (3, 11):
-        if not task.cancelling():  # It was that of an `asyncio.timeout` block, which has ended.
+        if task.cancelling() <= before:  # It was that of an `asyncio.timeout` block, now ended.
             return
         task.uncancel()  # Such blocks count on each request being counted once.
     task.cancel()
@@ -120,14 +123,20 @@ class AsyncLine:
         returned, and the task is cancelled when it next waits.
         """
         await asyncio.sleep(0)  # A cancellation that an earlier pop has put off lands here.
+        task = asyncio.current_task()
+        assert task
+        before = _cancellations(task)
         with self._asking(request) as reply:
             try:
                 await asyncio.wait([reply])
             except asyncio.CancelledError:
-                await asyncio.wait([reply], timeout=patience)
+                deadline = self._loop.time() + patience
+                while not reply.done() and (left := deadline - self._loop.time()) > 0:
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.wait([reply], timeout=left)
                 if not reply.done() or reply.exception() or reply.result().numbers != [1]:
                     raise
-                self._loop.call_soon(_cancel_again, asyncio.current_task())
+                self._loop.call_soon(_cancel_again, task, before)
             return reply.result()
 
     @contextlib.contextmanager
