@@ -105,20 +105,29 @@ Imported import_through(nb::handle exporter, nb::handle tensor) {
   return {tensor, found};
 }
 
+// A tensor can be given other memory, by `data =` or `set_`, so it is the storage that we hold.
+nb::object storage_of(nb::handle tensor) {
+  static const nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage"),
+                          data_ptr = PyUnicode_InternFromString("data_ptr");
+  try {
+    nb::object storage = tensor.attr(untyped_storage)();
+    if (nb::cast<uintptr_t>(storage.attr(data_ptr)())) return storage;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+  }
+  throw nb::type_error("This tensor has no memory: its storage was freed, or never allocated.");
+}
+
 // What `Tensor.__dlpack__` does, at a fraction of its cost. Whatever this declines, that explains.
 nb::object import_torch(nb::handle exporter, nb::handle tensor) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg"),
-                          is_conj = PyUnicode_InternFromString("is_conj"),
-                          requires_grad = PyUnicode_InternFromString("requires_grad");
-  auto is_true = [](const nb::object& answer) { return answer.is(Py_True); };
+                          is_conj = PyUnicode_InternFromString("is_conj");
   try {
-    if (is_true(tensor.attr(is_neg)())) return nb::none();
-    // A detached tensor keeps this memory even if a parameter's `data` is replaced.
-    bool detach = is_true(tensor.attr(requires_grad));
-    Imported found =
-        import_through(exporter, detach ? tensor.attr("detach")() : nb::borrow(tensor));
-    if (!found.on_cpu || (found.nbytes && !found.data)) return nb::none();
-    if (found.code == kComplex && is_true(tensor.attr(is_conj)())) return nb::none();
+    if (tensor.attr(is_neg)().is(Py_True)) return nb::none();
+    Imported found = import_through(exporter, tensor);
+    if (!found.on_cpu) return nb::none();
+    if (found.code == kComplex && tensor.attr(is_conj)().is(Py_True)) return nb::none();
+    if (found.nbytes) found.owner = storage_of(tensor);
     return nb::cast(std::move(found));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -179,6 +188,7 @@ nb::object make_cuda_capsule(nb::object owner, uintptr_t address, int32_t device
 void bind_dlpack(nb::module_& module) {
   nb::class_<Imported>(module, "Imported", nb::type_slots(imported_slots))
       .def(nb::init<nb::handle>())
+      .def("hold_storage", [](Imported& self, nb::handle of) { self.owner = storage_of(of); })
       .def_ro("nbytes", &Imported::nbytes)
       .def_ro("contiguous", &Imported::contiguous)
       .def_prop_ro("address", [](Imported& self) { return reinterpret_cast<uintptr_t>(self.data); })

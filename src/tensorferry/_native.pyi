@@ -74,11 +74,14 @@ class Imported:
     nbytes: int
     contiguous: bool
     def __init__(self, capsule: object, /) -> None: ...
+    def hold_storage(self, torch_tensor: object, /) -> None:
+        """Keep its memory even if the tensor is given other. TypeError if it has none."""
 
 def import_torch(exporter: object, tensor: object, /) -> Imported | None:
     """None unless the tensor's values lie, as they are, in strided host memory.
 
     `exporter` is the capsule of DLPack's C exchange API, or a function that gives a tensor's own.
+    It holds the storage, as `hold_storage` does.
     """
 
 def split_rows(

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from tensorferry import Unavailable, _native
+from tensorferry.queue.packs import pack
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.bits import to_numpy
+from tensorferry.tensors.codec import encode
 from tensorferry.tensors.dtypes import DTYPES, dtype_name, itemsize, numpy_dtype
 from tensorferry.tensors.frameworks import from_numpy
 from tests.support import FRAMEWORKS, eventually, facts, pointer, random_bits
@@ -163,11 +165,41 @@ def test_only_plain_values_in_host_memory_are_imported_quickly(by_capsule):
         assert _native.import_torch(exporter, other) is None
 
 
-def test_a_view_outlives_a_parameters_data():
+@pytest.mark.parametrize("kind", ["tensor", "parameter", "subclass"])
+@pytest.mark.parametrize("how", ["data", "set_"])
+def test_a_view_keeps_the_memory_that_its_tensor_gives_up(kind, how):
     import torch
 
-    parameter = torch.nn.Parameter(torch.full((1 << 20,), 7.0))
-    view = to_numpy(parameter)
-    parameter.data = torch.zeros(1)
-    torch.zeros(1 << 20)
+    class Subclass(torch.Tensor):
+        pass
+
+    tensor = torch.full((1 << 20,), 7.0)
+    if kind == "subclass":
+        tensor = Subclass(tensor)
+    if kind == "parameter":
+        tensor = torch.nn.Parameter(tensor)
+    view, storage = to_numpy(tensor), weakref.ref(tensor.untyped_storage())
+    with torch.no_grad():
+        if how == "data":
+            tensor.data = torch.zeros(1)
+        else:
+            tensor.set_(torch.zeros(1))
+    assert storage() is not None
     assert (view == 7).all()
+    del view
+    assert storage() is None
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_tensor_whose_storage_was_freed_is_refused(start, subclass):
+    import torch
+
+    class Subclass(torch.Tensor):
+        pass
+
+    tensor = torch.ones(4096).as_subclass(Subclass if subclass else torch.Tensor)[start:]
+    tensor.untyped_storage().resize_(0)  # As FSDP does.
+    for use in (to_numpy, encode, lambda row: pack("field", [row, row])):
+        with pytest.raises(TypeError, match="no memory"):
+            use(tensor)

@@ -105,6 +105,8 @@ def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArra
     found = _native.Imported(capsule)
     if (name := NAMES.get(found.dtype)) is None:
         raise ValueError(f"Unsupported dtype {tensor.dtype}.")
+    if framework == "torch" and found.nbytes:
+        found.hold_storage(tensor)
     if kind in _HOST_DEVICES or not found.nbytes:
         return host_array(found)
     array = DeviceArray(found.address, found.shape, found.strides, name, device, found, framework)
