@@ -175,7 +175,7 @@ def test_a_view_keeps_the_memory_that_its_tensor_gives_up(kind, how):
 
     tensor = torch.full((1 << 20,), 7.0)
     if kind == "subclass":
-        tensor = Subclass(tensor)
+        tensor = torch.Tensor._make_subclass(Subclass, tensor)  # Not a view, which has a base.
     if kind == "parameter":
         tensor = torch.nn.Parameter(tensor)
     view, storage = to_numpy(tensor), weakref.ref(tensor.untyped_storage())
