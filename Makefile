@@ -9,6 +9,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/verbs
 .NOTPARALLEL:
 
 test: lint
+	$(BIN)/python -m compileall -q src tests benchmarks  # Or each test's processes may compile them.
 	$(BIN)/pytest $(ARGS)
 
 include $(wildcard make/*.mk)

@@ -6,6 +6,7 @@ BENCH_PIP := $(BENCH_VENV)/bin/python -m pip install --quiet
 
 bench: $(BENCH_VENV)/.tensorferry $(if $(filter vllm,$(ARGS)),.venv-engines/.tensorferry)
 	tools/install-peers
+	$(BENCH_VENV)/bin/python -m compileall -q src  # As pip has done for the peers.
 	LOOPBACK_TIMEOUT=$${LOOPBACK_TIMEOUT:-3600} tools/loopback-only \
 		$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 

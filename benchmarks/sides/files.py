@@ -45,9 +45,13 @@ class Library(Side):
         return {name: self.tensor(array) for name, array in mapped(self.path).items()}
 
     def prepare(self, job):
-        if job.startswith("save") and not self.source:
+        if not job.startswith("save"):
+            return
+        if not self.source:
             self.source = self.mapped()
             check(digest_of(self.source) == self.expected)
+        self.save()  # A virtual machine hands idle pages to its host, and is slow to get them back.
+        os.unlink(self.out)
 
     def run(self, job):
         return [timed(getattr(self, job.replace(" ", "_")))[0]]

@@ -28,6 +28,7 @@ SHAPED = {
     "sliced": lambda a: a[1:, ::2, 1:3],
     "reversed": lambda a: a[::-1],
     "broadcast": lambda a: np.broadcast_to(a[0], (2, *a[0].shape)),
+    "reversed, of one row": lambda a: a[:1][::-1],
     "0-d": lambda a: a[1, 2, 3, ...],
     "empty": lambda a: a[:0],
     "misaligned": lambda a: a.reshape(-1).view(np.uint8)[1:-3].view(a.dtype),

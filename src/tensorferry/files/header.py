@@ -160,11 +160,8 @@ def _entry(name: str, entry: object) -> tuple[int, int, str, TensorInfo]:
         raise Corrupt(f"tensor {name!r} is malformed ({error})") from None
     if declared.dtype not in _TYPES:
         raise Corrupt(f"tensor {name!r} has the unknown dtype {declared.dtype[:40]!r}")
-    (dtype, bits), shape, (begin, end) = (
-        _TYPES[declared.dtype],
-        declared.shape,
-        declared.data_offsets,
-    )
+    dtype, bits = _TYPES[declared.dtype]
+    shape, (begin, end) = declared.shape, declared.data_offsets
     elements = math.prod(shape)
     if ((elements or math.prod(filter(None, shape))) * bits | begin | end) >> 63:
         raise Corrupt(f"the size of tensor {name!r} overflows")

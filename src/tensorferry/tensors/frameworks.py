@@ -13,6 +13,8 @@ from tensorferry.tensors.aligned import ALIGNMENT, aligned_copy
 from tensorferry.tensors.dlpack import Exporter
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
 
+_OF_NUMPY = {name for name in DTYPES if carrier(name).name == name}
+
 
 def framework_of(value: object) -> str | None:
     """None if it is not a tensor."""
@@ -97,6 +99,11 @@ def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
     )
     if not (plain and _is_mutable(array)):
         array = aligned_copy(array)
+    if dtype in _OF_NUMPY:
+        try:
+            return torch.from_numpy(array)  # In half the time.
+        except ValueError:  # It minds the stride even of an axis of one element.
+            pass
     return torch.from_dlpack(make_capsule(array, DTYPES[dtype][0]))
 
 
