@@ -19,10 +19,12 @@ SETTLE = 0.01  # Seconds for a contender's processes to finish up and go idle.
 PATIENCE = 3  # Seconds a job, after which a contender stops if it has had a third of its rounds.
 COLD, WARM_UP = -2, -1  # The rounds before the timed ones.
 P99_CALLS = 1000
+MANY_CALLS = 100  # Such calls are so short that one stall of the scheduler would decide their mean.
 
 METHOD = {
     "size": "What one call moves: bytes, or the samples or keys that the workload names.",
-    "median": "Seconds for a call: the median over the rounds of each round's mean.",
+    "median": "Seconds for a call: the median over the rounds of each round's mean, or of its "
+    f"median if it has {MANY_CALLS} calls or more.",
     "p99": f"Seconds, over all single calls. Given only for {P99_CALLS} calls or more.",
     "start": "Seconds from no process to ready, with imports and buffers. One sample.",
     "first": "Seconds for the job's first call in fresh processes. One sample.",
@@ -137,7 +139,8 @@ class _Entrant:
         samples = self.samples[job]
         calls = np.concatenate(samples.rounds)
         found = Measurement(workload, job, self.name, size, len(samples.rounds), len(calls))
-        found.median = _short(statistics.median(map(statistics.fmean, samples.rounds)))
+        typical = statistics.median if len(samples.rounds[0]) >= MANY_CALLS else statistics.fmean
+        found.median = _short(statistics.median(map(typical, samples.rounds)))
         found.first = _short(samples.first)
         if len(calls) >= P99_CALLS:
             found.p99 = _short(np.percentile(calls, 99))

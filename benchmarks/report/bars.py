@@ -12,7 +12,7 @@ _COMPARISONS = [
     ("KV cache, shared memory", "KV", HANDOFF, "tensorferry, shm", ["NIXL"]),
     ("KV cache, ordinary memory", "KV", HANDOFF, "tensorferry, process", ["NIXL"]),
     ("KV cache, TCP", "KV", HANDOFF, "tensorferry, tcp", _TCP),
-    ("Hand-off of 8 KiB, shared memory", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    ("KV cache of 8 KiB", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
     *(
         (f"Store, {job} {name}", name, job, "tensorferry, numpy", _STORES)
         for name in ("64 MiB", "256 x 64 KiB", "1 KiB")

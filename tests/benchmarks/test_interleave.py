@@ -49,6 +49,14 @@ def test_p99_is_of_single_calls():
     assert (found.calls, found.p99) == (1000, 2.99)
 
 
+@pytest.mark.parametrize(("calls", "expected"), [(10, 0.1009), (100, 0.001)])
+def test_a_stall_counts_only_among_few_calls(calls, expected):
+    contender = Scripted([])
+    contender.run = lambda job: [1] + [0.001] * (calls - 1)
+    [found] = interleave("w", 1, {"tensorferry": contender}, 1)
+    assert found.median == expected
+
+
 def test_a_peers_wrong_bytes_are_recorded_and_ours_are_raised():
     contenders = {"tensorferry": Scripted([]), "Ray": Scripted([], wrong=True)}
     ours, peer = interleave("w", 1, contenders, 1)

@@ -7,6 +7,7 @@ from tensorferry.errors import Corrupt
 from tests.support import run_cli
 
 
+@pytest.mark.slow
 def test_the_default_demo_recalls_the_start_of_its_long_prompt(smollm):
     done = run_cli("demo", "--model", smollm, "--new-tokens", 6)
     assert done.returncode == 0, done.stderr

@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_rollout_samples_with_the_weights_that_the_update_made(smollm):
     command = [sys.executable, ROOT / "examples/grpo.py", "--model", smollm]
     command += ["--steps", "2", "--new-tokens", "6"]

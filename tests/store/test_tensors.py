@@ -139,6 +139,7 @@ def test_an_error_in_mcreate_discards_it(store):
     eventually(lambda: store.stats()["used"] < 1000)
 
 
+@pytest.mark.slow
 def test_a_value_over_4_gib_is_whole(embedded):
     store, rows = embedded(capacity="5GiB"), 4100
     source = np.lib.stride_tricks.sliding_window_view(np.arange(rows - 1 + (1 << 17)), 1 << 17)
