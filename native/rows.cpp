@@ -1,4 +1,4 @@
-// The rows of a queue's pack, each a tensor within a flat one. docs/formats.md is the spec.
+// Tensors within flat memory: the rows of a queue's pack, as in docs/formats.md, or just one.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
@@ -79,28 +79,44 @@ std::vector<nb::dlpack::dltensor> locate(Flat& flat, const Buffer& memory, uint8
   return rows;
 }
 
+nb::object make(const Exchange& api, const nb::dlpack::dltensor& found,
+                std::shared_ptr<Flat> flat) {
+  auto release = [](Versioned* managed) { delete static_cast<Row*>(managed->context); };
+  auto row = new Row{{1, 0, nullptr, release, 0, found}, std::move(flat)};
+  row->managed.context = row;
+  void* tensor;
+  if (api.make(&row->managed, &tensor) != 0) throw nb::python_error();  // It owns the row.
+  return nb::steal(static_cast<PyObject*>(tensor));
+}
+
+bool is_plain(const Buffer& memory) {
+  return !memory.readonly && PyBuffer_IsContiguous(&memory, 'C');
+}
+
+nb::object make_tensor(nb::handle exchange, nb::handle array, uint8_t code) {
+  Buffer memory(array);
+  if (!is_plain(memory) || reinterpret_cast<uintptr_t>(memory.buf) % memory.itemsize)
+    return nb::none();
+  auto flat = std::make_shared<Flat>();
+  flat->owner = array.inc_ref();
+  flat->axes.resize(1 + memory.ndim, memory.ndim);
+  std::copy_n(memory.shape, memory.ndim, flat->axes.begin() + 1);
+  return make(Exchange::in(exchange), locate(*flat, memory, code).at(0), flat);
+}
+
 nb::list split_rows(nb::handle exchange, nb::handle array, uint8_t code, nb::bytes axes,
                     const std::vector<size_t>& indexes) {
   const Exchange& api = Exchange::in(exchange);
   Buffer memory(array);
-  if (memory.readonly || !PyBuffer_IsContiguous(&memory, 'C'))
-    throw nb::value_error("a pack must be writable and contiguous");
+  if (!is_plain(memory)) throw nb::value_error("a pack must be writable and contiguous");
   auto flat = std::make_shared<Flat>();
   flat->owner = array.inc_ref();
   flat->axes.resize(axes.size() / sizeof(int64_t));
   std::copy_n(axes.c_str(), flat->axes.size() * sizeof(int64_t),
               reinterpret_cast<char*>(flat->axes.data()));
   auto rows = locate(*flat, memory, code);
-  auto release = [](Versioned* managed) { delete static_cast<Row*>(managed->context); };
   nb::list tensors;
-  for (size_t index : indexes) {
-    const auto& found = rows.at(index);
-    auto row = new Row{{1, 0, nullptr, release, 0, found}, flat};
-    row->managed.context = row;
-    void* tensor;
-    if (api.make(&row->managed, &tensor) != 0) throw nb::python_error();  // It owns the row.
-    tensors.append(nb::steal(static_cast<PyObject*>(tensor)));
-  }
+  for (size_t index : indexes) tensors.append(make(api, rows.at(index), flat));
   return tensors;
 }
 
@@ -108,6 +124,7 @@ nb::list split_rows(nb::handle exchange, nb::handle array, uint8_t code, nb::byt
 
 void bind_rows(nb::module_& module) {
   module.def("measure_rows", measure_rows);
+  module.def("make_tensor", make_tensor);
   module.def("split_rows", split_rows);
 }
 

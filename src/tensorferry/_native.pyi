@@ -84,6 +84,9 @@ def import_torch(exporter: object, tensor: object, /) -> Imported | None:
     It holds the storage, as `hold_storage` does.
     """
 
+def make_tensor(exchange: object, array: NDArray[Any], code: int, /) -> Any:
+    """A view in that framework. None unless the array is writable, contiguous and aligned."""
+
 def split_rows(
     exchange: object, flat: NDArray[Any], code: int, axes: bytes, indexes: Sequence[int], /
 ) -> list[Any]:

@@ -82,6 +82,7 @@ def test_a_torch_row_cannot_reach_its_neighbours(queue):
 
 
 def test_a_torch_with_no_exchange_api_gets_the_same_rows(queue, monkeypatch):
+    monkeypatch.setattr("tensorferry.tensors.frameworks.torch_exchange", lambda: None)
     monkeypatch.setattr(unpacking, "_exchange_for", lambda _: None)
     column = [torch.rand(shape) for shape in [(2, 3), (), (1, 0, 2), (70,)]]
     assert_same(through(queue, column)["x"], column)

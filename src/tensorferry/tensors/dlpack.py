@@ -50,6 +50,7 @@ class _Base:
         }
 
 
+@functools.cache
 def torch_exchange() -> object | None:
     """The capsule of torch's C exchange API, unless it is too old to have one."""
     return getattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__", None)

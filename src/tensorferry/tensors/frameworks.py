@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._native import address_of, make_capsule
+from tensorferry._native import address_of, make_capsule, make_tensor
 from tensorferry.errors import Unavailable
 from tensorferry.tensors.aligned import ALIGNMENT, aligned_copy
-from tensorferry.tensors.dlpack import Exporter
+from tensorferry.tensors.dlpack import Exporter, torch_exchange
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
-
-_OF_NUMPY = {name for name in DTYPES if carrier(name).name == name}
 
 
 def framework_of(value: object) -> str | None:
@@ -93,18 +91,16 @@ def _to_numpy(_: Any, array: Array, dtype: str) -> Array:
 def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
     if not hasattr(torch, dtype):
         raise _lacks("torch", dtype)
+    code, exchange = DTYPES[dtype][0], torch_exchange()
+    if exchange and (tensor := make_tensor(exchange, array, code)) is not None:
+        return tensor
     # A negative stride would abort the process.
     plain = array.flags.c_contiguous or all(
         s >= 0 and not s % array.itemsize for s in array.strides
     )
     if not (plain and _is_mutable(array)):
         array = aligned_copy(array)
-    if dtype in _OF_NUMPY:
-        try:
-            return torch.from_numpy(array)  # In half the time.
-        except ValueError:  # It minds the stride even of an axis of one element.
-            pass
-    return torch.from_dlpack(make_capsule(array, DTYPES[dtype][0]))
+    return torch.from_dlpack(make_capsule(array, code))
 
 
 def _to_jax(jax: Any, array: Array, dtype: str) -> Any:
