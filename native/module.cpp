@@ -158,4 +158,10 @@ NB_MODULE(_native, module) {
   module.def("receive", [](int socket, const Walk& destination, Gate& gate) {
     unlocked([&] { receive(socket, destination, gate); });
   });
+  module.def("receive_soon", [](int socket, double seconds) {
+    char data[4096];
+    size_t nbytes = 0;
+    unlocked([&] { nbytes = receive_soon(socket, {data, sizeof data}, seconds); });
+    return nb::bytes(data, nbytes);
+  });
 }

@@ -25,4 +25,7 @@ void send(int socket, const Walk& source);
 // the gate has closed is discarded, so the stream stays in step.
 void receive(int socket, const Walk& destination, Gate& gate);
 
+// Spins until the socket has bytes, and reads them. 0 if none came in time, or it has closed.
+size_t receive_soon(int socket, iovec into, double seconds);
+
 }  // namespace tensorferry

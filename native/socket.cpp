@@ -1,9 +1,11 @@
 // Gather into, and scatter out of, a stream socket.
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <climits>
 #include <system_error>
 
@@ -79,6 +81,17 @@ void receive(int socket, const Walk& destination, Gate& gate) {
     });
     if (bounce) gate.pass([&] { drain_bounce(destination, position, position + nbytes); });
   }
+}
+
+size_t receive_soon(int socket, iovec into, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  // Unlike recv, poll takes no lock that the sender needs.
+  for (pollfd waiting{socket, POLLIN, 0}; poll(&waiting, 1, 0) == 0;) {
+    sched_yield();  // Any thread that has work for this core comes first.
+    if (Clock::now() > deadline) return 0;
+  }
+  return std::max<ssize_t>(recv(socket, into.iov_base, into.iov_len, MSG_DONTWAIT), 0);
 }
 
 }  // namespace tensorferry

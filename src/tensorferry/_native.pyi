@@ -47,6 +47,9 @@ def copy(source: Walk, destination: Walk, gate: Gate, portable: bool = False) ->
 def read_process(pid: int, source: Walk, destination: Walk, gate: Gate, /) -> None: ...
 def send(socket: int, source: Walk, /) -> None: ...
 def receive(socket: int, destination: Walk, gate: Gate, /) -> None: ...
+def receive_soon(socket: int, seconds: float, /) -> bytes:
+    """Spin until bytes arrive, and read up to 4 KiB. Empty if none came, or the socket closed."""
+
 def gather_table(source: Walk, destination: Walk, /) -> tuple[_Numbers, int]:
     """The table that cuda/gather.cu takes, and its number of tiles."""
 

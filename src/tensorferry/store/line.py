@@ -6,10 +6,14 @@ import socket
 import sys
 from collections.abc import Iterator
 
+from tensorferry._native import receive_soon
 from tensorferry.errors import TensorferryError, Timeout
 from tensorferry.store.protocol import Delete, Release, Reply, Request
 from tensorferry.store.streams import Streams
 from tensorferry.transfer.wire import RECV_BYTES, Inbox, Wire, frame
+
+_SPIN_SECONDS = 250e-6
+_MAX_REST = 1024  # In calls.
 
 
 class Line:
@@ -20,6 +24,7 @@ class Line:
         self.streams = streams
         self.broken = False
         self._inbox = Inbox(Reply)
+        self._rest = self._next_rest = 0
         wire.socket.settimeout(None)
 
     def ask(self, request: Request, patience: float | None = None) -> Reply:
@@ -29,8 +34,9 @@ class Line:
             if patience is not None:
                 connection.settimeout(patience)
             connection.sendall(frame(request), socket.MSG_NOSIGNAL)
-            while not (replies := self.read()):
-                pass
+            replies = self._spin() if self.wire.is_local else []
+            while not replies:
+                replies = self.read()
             if patience is not None:
                 connection.settimeout(None)
         except OSError as error:
@@ -39,6 +45,21 @@ class Line:
             raise self.wire.lost(error) from error
         self.broken = False
         return replies[0]
+
+    def _spin(self) -> list[Reply]:
+        """Waking a core that has gone to sleep can take longer than the node takes to answer.
+
+        After a miss the line rests from spinning, for longer each time: the node is busy, or needs
+        this very core. Hits shorten the next rest more slowly than misses lengthen it.
+        """
+        if self._rest:
+            self._rest -= 1
+            return []
+        if data := receive_soon(self.wire.socket.fileno(), _SPIN_SECONDS):
+            self._next_rest = max(self._next_rest - 1, 0)
+            return self._inbox.add(data)
+        self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _MAX_REST)
+        return []
 
     def tell(self, request: Release) -> None:
         try:
