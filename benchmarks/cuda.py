@@ -68,6 +68,7 @@ class Copies(Contender):
         self.runs, self.handoff = runs, handoff
 
     def run(self, job):
+        cuda.runtime().set_device(0)  # The warm-up runs on another thread.
         return [self.runs[job]()]
 
     def verify(self, job):
