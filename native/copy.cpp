@@ -60,7 +60,16 @@ __attribute__((target("avx2"))) void stream_lanes(char* to, const char* from, si
   }
 }
 
-// Less than two lines. An ordinary store must read its line first, and holds up those behind it.
+// Whether loads from `from` trail stores to `to` closely, within their pages. A CPU may take them
+// for the same address, and wait for each store: between two lanes, Zen 3 then copies 3 to 7 times
+// slower.
+constexpr size_t kAliasWindow = 512;
+bool aliases(const char* to, const char* from) {
+  return (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from) - 1) % 4096 <
+         kAliasWindow;
+}
+
+// Less than a line. An ordinary store must read its line first, and holds up those behind it.
 void stream_edge(char* to, const char* from, size_t nbytes) {
   if ((reinterpret_cast<uintptr_t>(to) | nbytes) % sizeof(__m128i))
     return copy_plain(to, from, nbytes, from);
@@ -75,10 +84,17 @@ void copy_streaming(char* to, const char* from, size_t nbytes, const char* next)
   if (nbytes < ((head | nbytes % kLine) ? 16 : 1) * kLine)
     return copy_plain(to, from, nbytes, next);
   stream_edge(to, from, head);
+  size_t done = head;
   // Two lanes keep more reads in flight, which pays once each spans several pages.
-  size_t lanes = nbytes < (16 << 10) ? 1 : 2, length = (nbytes - head) / (lanes * kLine) * kLine;
-  (lanes == 1 ? stream_lanes<1> : stream_lanes<2>)(to + head, from + head, length, next);
-  size_t done = head + lanes * length;
+  if (nbytes >= 16 << 10) {
+    size_t length = (nbytes - done) / (2 * kLine) * kLine;
+    while (aliases(to + length, from) || aliases(to, from + length)) length -= kAliasWindow;
+    stream_lanes<2>(to + done, from + done, length, next);
+    done += 2 * length;
+  }
+  size_t length = (nbytes - done) / kLine * kLine;
+  stream_lanes<1>(to + done, from + done, length, next);
+  done += length;
   stream_edge(to + done, from + done, nbytes - done);
 }
 #endif

@@ -117,6 +117,20 @@ def test_threaded_scatter_matches_numpy_at_any_alignment(mover, run, shift):
     assert np.array_equal(memory, expected)
 
 
+@pytest.mark.parametrize("run", [16 << 10, 17_000, 33_792])
+def test_a_streamed_copy_is_right_at_any_distance_within_a_page(run):
+    """The distance from source to destination decides how a piece is cut into lanes."""
+    count, stride = 256, 10 * 4096
+    source = random_bits((count, stride), np.uint8)
+    memory = np.full(count * (stride + 16), 0xEE, np.uint8)
+    expected = memory.copy()
+    expected.reshape(count, -1)[:, :run] = source[:, :run]
+    there = walk(source, pieces(loops=((count, stride),), run=run))
+    here = walk(memory, pieces(loops=((count, stride + 16),), run=run))
+    _native.copy(there, here, _native.Gate())
+    assert np.array_equal(memory, expected)
+
+
 @pytest.mark.parametrize("mover", MOVERS)
 @pytest.mark.parametrize("run", [1 << 10, 1 << 21])
 def test_a_closed_gate_lets_nothing_through(mover, run):
