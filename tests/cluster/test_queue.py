@@ -86,3 +86,25 @@ def test_a_queue_outlives_the_directory_and_returns_with_its_node(cluster, on_ho
     finally:
         a.stop()
         a.address = address
+
+
+def test_an_open_queue_waits_for_its_node_whatever_an_empty_directory_says(cluster, on_host):
+    a, b, c = cluster.nodes
+    home, client = Queue(a.store, "patient", tasks=["update"]), on_host(c, Client)
+    client.call("open", "patient")
+    client.call("put", range(4))
+    a.stop()
+    with pytest.raises(PeerLost):
+        client.call("rows")
+    cluster.directory.kill()
+    cluster.directory.start()
+    cluster.settle()
+    with pytest.raises(PeerLost):
+        client.call("rows")
+    namesake = Queue(b.store, "patient", tasks=["update"])
+    with pytest.raises(PeerLost):
+        client.call("rows")
+    namesake.delete()
+    a.start()
+    assert soon(lambda: client.call("hold", "update", 4)) == [0, 1, 2, 3]
+    home.delete()

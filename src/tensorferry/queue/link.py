@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from tensorferry.errors import PeerLost, Unavailable
+from tensorferry.errors import Missing, PeerLost, Unavailable
 from tensorferry.queue import protocol
 from tensorferry.queue.calls import Handle, open_queue
 from tensorferry.store.calls import next_id
@@ -139,7 +139,12 @@ class Link:
 
     def _session(self) -> Session:
         if self._may_have_moved:
-            _, self._home = find(self.store, self.handle.name, protocol.Settings(None))
+            # A directory that has restarted may know of no such queue, or of a namesake. Only the
+            # queue's own node can say that it is gone.
+            with contextlib.suppress(Missing):
+                found, home = find(self.store, self.handle.name, protocol.Settings(None))
+                if found.uid == self.handle.uid:
+                    self._home = home
             self._may_have_moved = False
         nearby, home = self.store._connection.session(), self._home
         if home is None:
