@@ -6,19 +6,19 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  native/copy.cpp
   native/dlpack.cpp
-  native/gather.cpp
-  native/lookup.cpp
   native/mapping.cpp
   native/module.cpp
-  native/pool.cpp
-  native/process.cpp
   native/rows.cpp
-  native/shelf.cpp
-  native/socket.cpp
-  native/store.cpp
-  native/walk.cpp
+  native/copy/copy.cpp
+  native/copy/gather.cpp
+  native/copy/pool.cpp
+  native/copy/process.cpp
+  native/copy/socket.cpp
+  native/copy/walk.cpp
+  native/store/index_writer.cpp
+  native/store/lookup.cpp
+  native/store/store.cpp
 )
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_options(_native PRIVATE -Wall -Wextra)

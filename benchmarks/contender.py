@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tensorferry.cli.worker import Worker
+from tests.environment import python_path
 
 ROOT = Path(__file__).parent.parent
 QUIET = dict.fromkeys(["NIXL_LOG_LEVEL", "MC_LOG_LEVEL", "TQ_LOGGING_LEVEL"], "ERROR")
@@ -49,7 +50,7 @@ class Contender(contextlib.ExitStack):
 
     def workers(self, *sides, python=(sys.executable,), env=None):
         """Each side is "module:Class", within `sides`, and its arguments. They start together."""
-        own = {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": str(self.folder())}
+        own = {"PYTHONPATH": python_path(), "RAY_TMPDIR": str(self.folder())}
         options = {"python": python, "env": os.environ | QUIET | own | (env or {})}
         workers = [
             self.enter_context(Worker(f"benchmarks.sides.{target}", *arguments, **options))
@@ -71,7 +72,7 @@ class Contender(contextlib.ExitStack):
             time.sleep(0.01)
 
 
-class Hosted(Contender):
+class OneProcess(Contender):
     """One whose turns are all taken by one side, in a process of its own."""
 
     def __init__(self, jobs, *side):

@@ -1,6 +1,7 @@
 """The GPU path against its targets, on the KV workload. Run it with `make bench-gpu`."""
 
 import argparse
+import statistics
 import time
 
 from benchmarks.contender import Contender
@@ -8,16 +9,16 @@ from benchmarks.interleave import interleave
 from benchmarks.sides import timed
 from tensorferry import Store, _native, cuda
 from tensorferry.cli.gpus import ContiguousCopy, gpu_names
-from tensorferry.cli.trial import WORKLOADS, Handoff, Workload, filled_pool
+from tensorferry.cli.local_bench import WORKLOADS, Handoff, Workload, filled_pool
 from tensorferry.cuda import kernel
 from tensorferry.cuda.driver import context_of
+from tensorferry.cuda.streams import Stream
 from tensorferry.kv.cache import memory_of
-from tensorferry.kv.coverage import Box
-from tensorferry.kv.layout import head_range
-from tensorferry.kv.reshard import Route
-from tensorferry.transfer.plan import Plan
+from tensorferry.kv.geometry import shards_of
+from tensorferry.transfer.planner import Planner
 
 GPU = "cuda:0"
+CAPS = (2, 8, 16, 32, 64, 128, kernel.LARGEST_GRID)
 
 
 class Pieces:
@@ -26,9 +27,8 @@ class Pieces:
     def __init__(self, work):
         self._sides = [memory_of(filled_pool(work.layout, work.pool, GPU)) for _ in range(2)]
         source, destination = self._sides
-        plan, box = Plan([], []), Box(head_range(work.layout), range(work.tokens))
-        route = Route(source.geometry, destination.geometry)
-        route.extend(plan, *work.tables(0), box, list(range(work.layout.layers)))
+        planner = Planner(shards_of(source.geometry), shards_of(destination.geometry))
+        plan = planner.plan(*work.tables(0), range(work.tokens))
         walks = [s.regions.resolve(p).walk for s, p in zip(self._sides, plan, strict=True)]
         words, self._tiles = _native.gather_table(*walks)
         self._table = cuda.runtime().malloc(words.nbytes)
@@ -38,14 +38,28 @@ class Pieces:
             [at for start, n in walk.spans() for at in range(start, start + n, work.piece)]
             for walk in walks
         ]
-        self._context, self._stream = context_of(0), cuda.runtime().stream()
+        self._context = context_of(0)
+        self._stream = Stream(self._context, urgent=True)  # As a lane's is.
 
-    def by_kernel(self, repeats=8):
+    def _launch(self, cap):
+        kernel.launch(self._context, self._stream.handle, self._table.address, self._tiles, cap)
+
+    def by_kernel(self, cap, repeats=8):
         started = time.monotonic()
         for _ in range(repeats):
-            kernel.launch(self._context, self._stream.handle, self._table.address, self._tiles)
+            self._launch(cap)
         self._stream.synchronize()
         return (time.monotonic() - started) / repeats
+
+    def beside(self, multiply, cap):
+        """Seconds for one transfer, and for each of the products made until it ends."""
+        started = time.monotonic()
+        self._launch(cap)
+        end = cuda.runtime().record(self._stream)
+        products = [timed(multiply)[0]]
+        while not end.done():
+            products.append(timed(multiply)[0])
+        return time.monotonic() - started, statistics.fmean(products)
 
     def one_by_one(self):
         """Straight on the bindings, so that none of our checks count against it."""
@@ -76,13 +90,43 @@ class Copies(Contender):
             self.handoff.verify()
 
 
-def measure(work, rounds):
-    cuda.runtime().set_device(0)
-    pieces, tensor = Pieces(work), cuda.runtime().malloc(work.nbytes)
+def matrix_product():
+    """A function that runs one layer's product for a decode batch. None without torch's CUDA."""
+    try:
+        import torch
+    except ImportError:
+        return None
+    if not torch.cuda.is_available():
+        return None
+    batch, weights = (torch.randn(n, 8192, dtype=torch.float16, device=GPU) for n in (256, 8192))
+
+    def multiply():
+        torch.mm(batch, weights)
+        torch.cuda.current_stream().synchronize()
+
+    return multiply
+
+
+def print_caps(pieces, multiply, rounds):
+    alone, beside = [], {cap: [] for cap in CAPS}
+    for _ in range(1 + rounds):  # The first warms up.
+        alone.append(timed(multiply)[0])
+        for cap, samples in beside.items():
+            samples.append(pieces.beside(multiply, cap))
+    print(f"\n| {kernel.GRID_CAP} | Transfer, ms | Matrix product beside it, ms |\n|---|--:|--:|")
+    print(f"| no transfer | | {statistics.median(alone[1:]) * 1e3:.3f} |")
+    for cap, samples in beside.items():
+        transfer, product = map(statistics.median, zip(*samples[1:], strict=True))
+        print(f"| {cap} | {transfer * 1e3:.3f} | {product * 1e3:.3f} |")
+
+
+def measure(work, pieces, rounds):
+    tensor = cuda.runtime().malloc(work.nbytes)
     with Handoff(work, "cuda-ipc", gpu=GPU) as handoff, Store(capacity="2GiB") as store:
         runs = {
             "contiguous copy": ContiguousCopy(work.nbytes, "within").run,
-            "gather kernel": pieces.by_kernel,
+            "gather kernel with no cap": lambda: pieces.by_kernel(kernel.LARGEST_GRID),
+            "gather kernel": lambda: pieces.by_kernel(kernel.grid_cap()),
             "hand-off between processes": handoff.run,
             "a copy for each piece": pieces.one_by_one,
             "pinned copy to the host": ContiguousCopy(work.nbytes, "to host").run,
@@ -100,15 +144,18 @@ def main():
     parser.add_argument("--blocks", type=int, default=WORKLOADS["KV"].blocks)
     options = parser.parse_args()
     work = Workload(WORKLOADS["KV"].layout, options.blocks, 2 * options.blocks)
-    took = measure(work, options.rounds)
+    cuda.runtime().set_device(0)
+    pieces = Pieces(work)
+    took = measure(work, pieces, options.rounds)
     print(f"{gpu_names()[0]}: {work.nbytes >> 20} MiB, medians of {options.rounds} rounds\n")
     print("| Copy | ms | GB/s |\n|---|--:|--:|")
     for name, seconds in took.items():
         print(f"| {name} | {seconds * 1e3:.3f} | {work.nbytes / seconds / 1e9:.1f} |")
     gather, whole = took["gather kernel"], took["hand-off between processes"]
+    uncapped = took["gather kernel with no cap"]
     print("\n| Target | Measured | |\n|---|--:|---|")
     for name, value, least, most in [
-        ("kernel at 0.8 of a contiguous copy", took["contiguous copy"] / gather, 0.8, None),
+        ("uncapped kernel at 0.8 of a plain copy", took["contiguous copy"] / uncapped, 0.8, None),
         ("at most 1 ms more from end to end", (whole - gather) * 1e3, None, 1),
         ("10 times a copy for each piece", took["a copy for each piece"] / whole, 10, None),
         ("set at 0.85 of a pinned copy", took["pinned copy to the host"] / took["set"], 0.85, None),
@@ -116,6 +163,10 @@ def main():
     ]:
         met = value >= least if most is None else value <= most
         print(f"| {name} | {value:.2f} | {'met' if met else 'missed'} |")
+    if multiply := matrix_product():
+        print_caps(pieces, multiply, options.rounds)
+    else:
+        print("\nTiming a matrix product beside a transfer needs torch's CUDA build.")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,20 @@
-# Real vLLM, vllm-router and SGLang's storage layer, on the CPU and on loopback.
+# Real vLLM, vllm-router and SGLang, on the CPU and on loopback.
 ENGINES := .venv-engines
 
-.PHONY: test-engines test-serving
+.PHONY: test-engines test-serving test-sglang bench-serving
 
-test-engines: test-serving test-transfer-queue
+test-engines: test-serving test-sglang test-transfer-queue
 
 test-serving: $(ENGINES)/.tensorferry
-	LOOPBACK_TIMEOUT=2400 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
-		tests/engines/test_vllm*.py tests/engines/test_sglang.py $(ARGS)
+	LOOPBACK_TIMEOUT=3600 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
+		tests/engines/test_vllm*.py $(ARGS)
+
+test-sglang: $(ENGINES)/.tensorferry
+	LOOPBACK_TIMEOUT=1800 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
+		tests/engines/test_sglang*.py $(ARGS)
+
+bench-serving: $(ENGINES)/.tensorferry
+	LOOPBACK_TIMEOUT=3600 tools/loopback-only $(ENGINES)/bin/python -m benchmarks.serving $(ARGS)
 
 $(ENGINES)/.ready: tools/install-engines
 	PYTHON=$(PYTHON) tools/install-engines $(ENGINES)

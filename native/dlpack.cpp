@@ -15,9 +15,17 @@ namespace tensorferry {
 
 void bind_rows(nb::module_& module);
 
+// The DLPack type of elements of that many bits. A float4 element is a pair of values in a byte.
+nb::dlpack::dtype element_type(uint8_t code, uint8_t bits) {
+  constexpr uint8_t kFloat4 = 17;
+  return code == kFloat4 ? nb::dlpack::dtype{code, 4, 2} : nb::dlpack::dtype{code, bits, 1};
+}
+
 namespace {
 
 constexpr const char* kUnconsumed = "dltensor";
+constexpr int kUnknown = -1;
+constexpr int kUInt = static_cast<int>(nb::dlpack::dtype_code::UInt);
 constexpr int kComplex = static_cast<int>(nb::dlpack::dtype_code::Complex);
 
 struct Managed {  // DLManagedTensor
@@ -45,8 +53,8 @@ struct Imported {
   Imported(nb::handle keep, const nb::dlpack::dltensor& tensor) : owner(nb::borrow(keep)) {
     on_cpu = tensor.device.device_type == nb::device::cpu::value;
     data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-    code = tensor.dtype.code;
     bits = tensor.dtype.bits * tensor.dtype.lanes;
+    code = tensor.dtype == element_type(tensor.dtype.code, bits) ? tensor.dtype.code : kUnknown;
     ndim = tensor.ndim;
     nbytes = bits / 8;
     axes.resize(2 * ndim);
@@ -118,6 +126,19 @@ nb::object storage_of(nb::handle tensor) {
   throw nb::type_error("This tensor has no memory: its storage was freed, or never allocated.");
 }
 
+// torch exports int1 to int7 as int8, and uint1 to uint7 as uint8.
+bool is_sub_byte_integer(const Imported& found, nb::handle tensor) {
+  if (found.bits != 8 || found.code > kUInt) return false;
+  static const nb::handle dtype = PyUnicode_InternFromString("dtype");
+  static nb::handle whole[2];  // Set under the GIL: an import could deadlock in a static's guard.
+  nb::handle& expected = whole[found.code == kUInt];
+  if (!expected) {
+    nb::object named = nb::module_::import_("torch").attr(found.code == kUInt ? "uint8" : "int8");
+    expected = named.release();
+  }
+  return !tensor.attr(dtype).is(expected);
+}
+
 // What `Tensor.__dlpack__` does, at a fraction of its cost. Whatever this declines, that explains.
 nb::object import_torch(nb::handle exporter, nb::handle tensor) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg"),
@@ -125,7 +146,7 @@ nb::object import_torch(nb::handle exporter, nb::handle tensor) {
   try {
     if (tensor.attr(is_neg)().is(Py_True)) return nb::none();
     Imported found = import_through(exporter, tensor);
-    if (!found.on_cpu) return nb::none();
+    if (!found.on_cpu || is_sub_byte_integer(found, tensor)) return nb::none();
     if (found.code == kComplex && tensor.attr(is_conj)().is(Py_True)) return nb::none();
     if (found.nbytes) found.owner = storage_of(tensor);
     return nb::cast(std::move(found));
@@ -172,15 +193,15 @@ nb::object make_capsule(nb::object array, uint8_t code) {
   std::vector<int64_t> strides(buffer.strides, buffer.strides + buffer.ndim);
   for (int64_t& stride : strides) stride /= buffer.itemsize;
   return wrap(array, buffer.buf, {nb::device::cpu::value, 0},
-              {code, static_cast<uint8_t>(8 * buffer.itemsize), 1},
-              {buffer.shape, buffer.shape + buffer.ndim}, std::move(strides));
+              element_type(code, 8 * buffer.itemsize), {buffer.shape, buffer.shape + buffer.ndim},
+              std::move(strides));
 }
 
 nb::object make_cuda_capsule(nb::object owner, uintptr_t address, int32_t device, uint8_t code,
                              uint8_t bits, std::vector<int64_t> shape,
                              std::vector<int64_t> strides) {
   return wrap(std::move(owner), reinterpret_cast<void*>(address), {nb::device::cuda::value, device},
-              {code, bits, 1}, std::move(shape), std::move(strides));
+              element_type(code, bits), std::move(shape), std::move(strides));
 }
 
 }  // namespace

@@ -42,13 +42,28 @@ nb::ndarray<nb::numpy, uint8_t> map(int fd, size_t nbytes, int protection, int f
   return {aligned, {nbytes}, owner};
 }
 
+// At the limit on mappings, Linux refuses even one that replaces another. Giving up this one, which
+// is shared and so merges with no other, makes room. The GIL guards it.
+void* map_spare() { return mmap(nullptr, 1, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0); }
+void* spare = map_spare();
+
+// If it fails, the view is left read-only.
 void remap_privately(nb::handle view, int fd, off_t offset) {
   Buffer buffer(view);
   size_t skip = offset % getpagesize();
-  int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-  if (mmap(static_cast<char*>(buffer.buf) - skip, skip + buffer.len, PROT_READ | PROT_WRITE, flags,
-           fd, offset - skip) == MAP_FAILED)
-    fail();
+  char* start = static_cast<char*>(buffer.buf) - skip;
+  auto remap = [&] {
+    int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+    void* mapped = mmap(start, skip + buffer.len, PROT_READ | PROT_WRITE, flags, fd, offset - skip);
+    return mapped == MAP_FAILED ? errno : 0;
+  };
+  if (!remap()) return;
+  if (spare != MAP_FAILED) munmap(spare, 1);
+  int error = remap();
+  spare = map_spare();
+  if (!error) return;
+  mprotect(start, skip + buffer.len, PROT_READ);
+  throw std::system_error(error, std::generic_category());
 }
 
 }  // namespace

@@ -10,9 +10,9 @@
 #include <system_error>
 
 #include "buffer.h"
-#include "gather.h"
-#include "move.h"
-#include "pool.h"
+#include "copy/gather.h"
+#include "copy/move.h"
+#include "copy/pool.h"
 #include "unlocked.h"
 
 namespace nb = nanobind;
@@ -101,6 +101,12 @@ std::vector<std::pair<int64_t, int64_t>> spans_of(const Walk& walk, size_t limit
   return spans;
 }
 
+// Getting the GIL back can take milliseconds, so it is released only to wait for a write.
+void close_gate(Gate& gate) {
+  gate.begin_close();
+  if (gate.has_writers()) unlocked([&] { gate.drain(); });
+}
+
 void translate_errno(const std::exception_ptr& failure, void*) {
   try {
     std::rethrow_exception(failure);
@@ -129,10 +135,10 @@ NB_MODULE(_native, module) {
       .def("part", &Walk::part)
       .def("spans", spans_of, "limit"_a = SIZE_MAX);
 
-  // `close` keeps the GIL: it waits only for writers, which never need it.
   nb::class_<Gate>(module, "Gate")
       .def(nb::init<>())
-      .def("close", &Gate::close)
+      .def("begin_close", &Gate::begin_close)
+      .def("close", close_gate)
       .def_prop_ro("closed", &Gate::closed);
 
   module.def("join", join);
@@ -152,11 +158,11 @@ NB_MODULE(_native, module) {
                require_same_size(source, destination);
                unlocked([&] { read_process(pid, source, destination, gate); });
              });
-  module.def("send", [](int socket, const Walk& source) {
-    unlocked([&] { tensorferry::send(socket, source); });
+  module.def("send", [](int socket, const Walk& source, double timeout) {
+    unlocked([&] { tensorferry::send(socket, source, timeout); });
   });
-  module.def("receive", [](int socket, const Walk& destination, Gate& gate) {
-    unlocked([&] { receive(socket, destination, gate); });
+  module.def("receive", [](int socket, const Walk& destination, Gate& gate, double timeout) {
+    unlocked([&] { receive(socket, destination, gate, timeout); });
   });
   module.def("receive_soon", [](int socket, double seconds) {
     char data[4096];

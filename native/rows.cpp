@@ -12,6 +12,9 @@
 namespace nb = nanobind;
 
 namespace tensorferry {
+
+nb::dlpack::dtype element_type(uint8_t code, uint8_t bits);
+
 namespace {
 
 constexpr int64_t kAlignment = 64;
@@ -70,7 +73,7 @@ std::vector<nb::dlpack::dltensor> locate(Flat& flat, const Buffer& memory, uint8
     row.data = static_cast<char*>(memory.buf) + offset;
     row.device = {nb::device::cpu::value, 0};
     row.ndim = ndim;
-    row.dtype = {code, static_cast<uint8_t>(8 * memory.itemsize), 1};
+    row.dtype = element_type(code, 8 * memory.itemsize);
     row.shape = flat.axes.data() + at;
     row.strides = flat.strides.data() + at;
     offset += (nbytes + kAlignment - 1) / kAlignment * kAlignment;

@@ -36,6 +36,12 @@ def usage(pid="self"):
     return descriptors, int(status["Threads"]), int(status["RssAnon"].split()[0]) << 10
 
 
+def dev_shm_files():
+    """Without those of multiprocessing and the frameworks, which other tests may be running."""
+    others = "sem.", "torch_", "paddle_", "__KMP_"
+    return {name for name in os.listdir("/dev/shm") if not name.startswith(others)}
+
+
 def can_run(*command):
     """Whether this user may run the command, which is a harmless trial of some privilege."""
     found = shutil.which(command[0])

@@ -34,3 +34,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    folders = ROOT, ROOT / "src/tensorferry", ROOT / "src/tensorferry/node"
+    assert len(paths) > 30
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []

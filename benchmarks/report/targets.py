@@ -73,6 +73,9 @@ def _handoff(results):
 
     both = "KV, KV small"
     yield Target(f"`shm` of a bare copy: {both}", against("shm", "bare copy"), [0.85, 0.7], percent)
+    hybrids = "Gemma 3", "Qwen3-Next"
+    values = [speedup(results, name, HANDOFF, "tensorferry, shm", "bare copy") for name in hybrids]
+    yield Target(f"`shm` of a bare copy: {', '.join(hybrids)}", values, [0.85] * 2, percent)
     yield Target(f"`shm` to NIXL: {both}", against("shm", "NIXL"), [4, 6])
     yield Target(f"`process` to NIXL: {both}", against("process", "NIXL"), [1.6, 3])
     yield Target(f"`tcp` to NIXL TCP: {both}", against("tcp", "NIXL, TCP"), [1.4, 3])

@@ -7,7 +7,7 @@ import xxhash
 
 
 class Side:
-    """The other end of a `Hosted` contender."""
+    """The other end of a `OneProcess` contender."""
 
     def prepare(self, job):
         pass

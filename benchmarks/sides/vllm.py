@@ -29,7 +29,7 @@ class Server(Side):
     def verify(self, job):
         """Returns the token."""
         if self.store:
-            before, self.loaded = self.loaded, self.server.figure("loaded_tokens")
+            before, self.loaded = self.loaded, self.server.counter("loaded_tokens")
             if self.loaded == before:
                 raise ValueError("vLLM loaded nothing from the store.")
         return self.text

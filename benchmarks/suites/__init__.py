@@ -6,6 +6,7 @@ SUITES = {
     "kv-latency": ("kv:latency", 15),
     "kv-pieces": ("kv:pieces", 9),
     "kv-10x": ("kv:tenfold", 3),
+    "kv-hybrid": ("hybrid:usual", 25),
     "resharding": ("kv:resharding", 21),
     "prefix": ("prefix:copies", 15),
     "rdma": ("rdma:planning", 11),

@@ -7,7 +7,7 @@ import tracemalloc
 import safetensors.numpy
 
 import tensorferry
-from benchmarks.contender import ROOT, Hosted
+from benchmarks.contender import ROOT, OneProcess
 from benchmarks.interleave import interleave
 from benchmarks.results import Measurement
 from benchmarks.sides import noise
@@ -32,7 +32,7 @@ def compare(name, rows, jobs_by_framework, rounds):
         path = os.path.join(folder, "in")
         expected = write_input(path, rows)
         contenders = {
-            f"{library}, {framework}": Hosted(jobs, f"files:{kind}", framework, path, expected)
+            f"{library}, {framework}": OneProcess(jobs, f"files:{kind}", framework, path, expected)
             for framework, jobs in jobs_by_framework.items()
             for library, kind in LIBRARIES.items()
         }

@@ -8,10 +8,10 @@ from benchmarks.interleave import interleave
 from benchmarks.sides import check
 from benchmarks.suites.sockets import BareSockets
 from tensorferry import KVLayout
-from tensorferry.cli.trial import WORKLOADS, Handoff, Workload
+from tensorferry.cli.local_bench import WORKLOADS, Handoff, Workload
 from tensorferry.cli.worker import Worker
-from tensorferry.transfer.tls import CERT, KEY
-from tests.transfer import certificates
+from tensorferry.net.tls import CERT, KEY
+from tests.net import certificates
 
 JOB, UNPREPARED = "hand-off", "hand-off, unprepared"
 TRANSPORTS = "shm", "process", "tcp"
@@ -49,7 +49,7 @@ class BareCopy(Contender):
         self.work, self.calls = work, calls
 
     def start(self):
-        self.worker = self.enter_context(Worker("tensorferry.cli.trial:BareCopy", self.work))
+        self.worker = self.enter_context(Worker("tensorferry.cli.local_bench:BareCopy", self.work))
         self.worker.result()
 
     def run(self, job):

@@ -1,11 +1,11 @@
 """PrefixCache beside the bare copy, and vLLM's time to first token with and without it."""
 
-from benchmarks.contender import ROOT, Contender, Hosted
+from benchmarks.contender import ROOT, Contender, OneProcess
 from benchmarks.interleave import interleave
 from benchmarks.sides import check, timed
 from benchmarks.suites.kv import KV, BareCopy
 from tensorferry import PrefixCache, Store
-from tensorferry.cli.trial import checksums, filled_pool
+from tensorferry.cli.local_bench import checksums, filled_pool
 
 
 class Prefixes(Contender):
@@ -41,7 +41,7 @@ def copies(rounds):
     return interleave("prefix", KV.nbytes, contenders, rounds)
 
 
-class Vllm(Hosted):
+class Vllm(OneProcess):
     """All servers that share `texts` must give the same token."""
 
     def __init__(self, stored, texts):

@@ -1,6 +1,6 @@
 """The sample queue beside TransferQueue and a bare copy, and our backend for TransferQueue."""
 
-from benchmarks.contender import Contender, Hosted
+from benchmarks.contender import Contender, OneProcess
 from benchmarks.interleave import interleave
 from benchmarks.sides.queue import LARGE_BYTES
 
@@ -60,7 +60,7 @@ def tenfold(rounds):
 
 def backend(rounds):
     contenders = {
-        name: Hosted(("put", "get", "get and sum"), "queue:KeyValueCalls", kind)
+        name: OneProcess(("put", "get", "get and sum"), "queue:KeyValueCalls", kind)
         for name, kind in (("tensorferry", "Tensorferry"), ("TransferQueue", "SimpleStorage"))
     }
     return interleave("TransferQueue's calls", LARGE_BYTES, contenders, rounds)

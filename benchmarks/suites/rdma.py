@@ -9,12 +9,10 @@ from benchmarks.contender import Contender
 from benchmarks.interleave import interleave
 from benchmarks.results import Measurement
 from tensorferry._native import Walk
-from tensorferry.cli.trial import WORKLOADS
+from tensorferry.cli.local_bench import WORKLOADS
 from tensorferry.kv.cache import PagedCache, memory_of
-from tensorferry.kv.coverage import Box
-from tensorferry.kv.layout import head_range
-from tensorferry.kv.reshard import Route
-from tensorferry.transfer.plan import Plan
+from tensorferry.kv.geometry import shards_of
+from tensorferry.transfer.planner import Planner
 from tensorferry.transfer.rdma.registry import verbs
 
 KV = WORKLOADS["KV"]
@@ -37,17 +35,17 @@ class Planning(Contender):
 
     def start(self):
         (self.source, self.remote), (self.destination, self.local) = layered(KV), layered(KV)
-        self.route, self.seed = Route(self.source.geometry, self.destination.geometry), 0
-        self.box = Box(head_range(KV.layout), range(KV.tokens))
+        shards = shards_of(self.source.geometry), shards_of(self.destination.geometry)
+        self.planner, self.seed = Planner(*shards), 0
 
     def run(self, job):
         return [self._plan() for _ in range(20)]
 
     def _plan(self):
         self.seed += 1
-        tables, plan = KV.tables(self.seed), Plan([], [])
+        tables = KV.tables(self.seed)
         started = time.thread_time()
-        self.route.extend(plan, *tables, self.box, list(range(KV.layout.layers)))
+        plan = self.planner.plan(*tables, range(KV.tokens))
         there = Walk(self.source.regions.table, plan.source)
         here = Walk(self.destination.regions.table, plan.destination)
         self.reads, _ = verbs().count_requests(self.remote, self.local, there, here)

@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from benchmarks.contender import Hosted
+from benchmarks.contender import OneProcess
 from benchmarks.interleave import interleave
 from benchmarks.sides.store import Values
 
@@ -20,7 +20,7 @@ def mooncake_program(name):
     return Path(importlib.util.find_spec("mooncake").origin).with_name(f"mooncake_{name}")
 
 
-class Redis(Hosted):
+class Redis(OneProcess):
     def start(self):
         path = str(self.folder() / "redis")
         limits = "--proto-max-bulk-len", "1gb", "--client-query-buffer-limit", "2gb"
@@ -36,7 +36,7 @@ def start_mooncake_master(contender, host, prefix=()):
     return f"{host}:7051"
 
 
-class Mooncake(Hosted):
+class Mooncake(OneProcess):
     def start(self):
         _, work = self.side
         self.daemon(
@@ -53,12 +53,12 @@ def compare(workloads, jobs, rounds):
     for name, work in workloads.items():
         limit = "store:BareSocket" if work.size <= 1024 else "store:BareCopy"
         contenders = {
-            "tensorferry, numpy": Hosted(jobs, "store:Tensorferry", work, "numpy"),
-            "tensorferry, torch": Hosted(jobs, "store:Tensorferry", work, "torch"),
-            "Ray": Hosted(jobs, "store:Ray", work),
+            "tensorferry, numpy": OneProcess(jobs, "store:Tensorferry", work, "numpy"),
+            "tensorferry, torch": OneProcess(jobs, "store:Tensorferry", work, "torch"),
+            "Ray": OneProcess(jobs, "store:Ray", work),
             "Redis": Redis(jobs, "store:Redis", work),
             "Mooncake": Mooncake(jobs, "store:LocalMooncake", work),
-            "bare": Hosted(COPYING, limit, work),
+            "bare": OneProcess(COPYING, limit, work),
         }
         yield from interleave(name, work.size, contenders, rounds)
 

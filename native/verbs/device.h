@@ -49,6 +49,7 @@ struct Device {
 struct Registration {
   Registration(std::shared_ptr<Device> device, int64_t address, int64_t nbytes, bool exposed,
                bool on_gpu, int dmabuf);
+  void close() { region.reset(); }
 
   std::shared_ptr<Device> device;
   Owned<ibv_mr> region;

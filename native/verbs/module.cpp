@@ -38,6 +38,18 @@ void construct(T* self, Arguments... arguments) {
   call([&] { new (self) T(arguments...); });
 }
 
+// Closes without the GIL when Python drops it: the kernel unpins a registration page by page, and
+// waits for the NIC to give up a queue pair.
+template <typename T>
+struct ClosedUnlocked : T {
+  using T::T;
+  ~ClosedUnlocked() {
+    unlocked([&] { this->close(); });
+  }
+};
+using PyRegistration = ClosedUnlocked<Registration>;
+using PyRail = ClosedUnlocked<Rail>;
+
 }  // namespace
 
 NB_MODULE(_verbs, module) {
@@ -46,30 +58,30 @@ NB_MODULE(_verbs, module) {
   using Nic = std::shared_ptr<Device>;
 
   nb::class_<Device>(module, "Device").def("__init__", construct<Device, std::string>);
-  nb::class_<Registration>(module, "Registration")
-      .def("__init__", construct<Registration, Nic, int64_t, int64_t, bool, bool, int>)
+  nb::class_<PyRegistration>(module, "Registration")
+      .def("__init__", construct<PyRegistration, Nic, int64_t, int64_t, bool, bool, int>)
       .def_ro("key", &Registration::key);
-  nb::class_<Rail>(module, "Rail")
-      .def("__init__", construct<Rail, Nic, int, int, bool>)
+  nb::class_<PyRail>(module, "Rail")
+      .def("__init__", construct<PyRail, Nic, int, int, bool>)
       .def_prop_ro("terminal",
-                   [](const Rail& rail) {
+                   [](const PyRail& rail) {
                      const Terminal& t = rail.terminal();
                      return Fields{t.gid, t.lid, t.mtu, t.reads, t.first_packet, t.queues};
                    })
       .def("connect",
-           [](Rail& rail, const Fields& peer) {
+           [](PyRail& rail, const Fields& peer) {
              auto& [gid, lid, mtu, reads, first_packet, queues] = peer;
              Terminal terminal{gid, lid, mtu, reads, first_packet, queues};
              call([&] { rail.connect(terminal); });
            })
-      .def("close", [](Rail& rail) { call([&] { rail.close(); }); });
+      .def("close", [](PyRail& rail) { call([&] { rail.close(); }); });
 
-  module.def("read", [](const std::vector<std::tuple<Rail*, Table, Table>>& given,
-                        const Walk& source, const Walk& destination, Gate& gate, int bell) {
+  module.def("read", [](const std::vector<std::tuple<PyRail*, Table, Table>>& given,
+                        const Walk& source, const Walk& destination, Gate& gate, int wakeup) {
     std::vector<Route> routes;
     for (auto& [rail, remote, local] : given)
       routes.push_back({rail, keys_of(remote), keys_of(local)});
-    call([&] { read(routes, source, destination, gate, bell); });
+    call([&] { read(routes, source, destination, gate, wakeup); });
   });
   module.def("count_requests", [](const Table& remote_table, const Table& local_table,
                                   const Walk& source, const Walk& destination) {

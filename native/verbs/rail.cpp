@@ -13,8 +13,8 @@ namespace {
 constexpr int kQueues = 4;
 constexpr int kChains = 4;  // in flight on each
 constexpr int kDepth = kChains * kChainReads;
-// Whoever closes a gate waits for us, so then a rail gets this long to make progress.
-constexpr int kPatienceMs = 1000;
+// Closing a gate waits for reads in flight, so a rail then has only this long to progress.
+constexpr int kPollTimeoutMs = 1000;
 
 [[noreturn]] void fail(int error, const std::string& what) {
   throw std::system_error(error, std::generic_category(), what);
@@ -96,12 +96,12 @@ void Rail::connect(const Terminal& peer) {
 // One read. Each chain goes to the next queue pair with room, so a faster NIC takes more of them.
 class Striping {
  public:
-  Striping(std::vector<Route>& routes, Gate& gate, int bell) : routes_(routes), gate_(gate) {
+  Striping(std::vector<Route>& routes, Gate& gate, int wakeup) : routes_(routes), gate_(gate) {
     for (Route& route : routes) {
       if (route.rail->queues_.empty()) fail(ENOTCONN, route.rail->device_->name);
       watched_.push_back({route.rail->channel_->fd, POLLIN, 0});
     }
-    watched_.push_back({bell, POLLIN, 0});
+    watched_.push_back({wakeup, POLLIN, 0});
   }
 
   void run(Requests& requests) {
@@ -148,7 +148,7 @@ class Striping {
   }
 
   void sleep() {
-    int ready = poll(watched_.data(), watched_.size(), kPatienceMs);
+    int ready = poll(watched_.data(), watched_.size(), kPollTimeoutMs);
     if (watched_.back().revents) fail(ECONNRESET, "reading");
     if (!ready && gate_.closed()) fail(ETIMEDOUT, "draining a cancelled read");
     for (Route& route : routes_) {
@@ -167,12 +167,12 @@ class Striping {
 };
 
 void read(std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
-          int bell) {
+          int wakeup) {
   if (routes.empty()) fail(ENOTCONN, "reading");
   Requests requests(source, destination);
   gate.pass([&] {
     try {
-      Striping(routes, gate, bell).run(requests);
+      Striping(routes, gate, wakeup).run(requests);
     } catch (...) {
       for (Route& route : routes) route.rail->close();
       throw;

@@ -5,7 +5,7 @@
 #include <array>
 #include <vector>
 
-#include "../gate.h"
+#include "../copy/gate.h"
 #include "device.h"
 #include "requests.h"
 
@@ -52,8 +52,9 @@ struct Route {
 };
 
 // Reads over all the routes, inside the gate. Once that closes, it posts no more, and returns when
-// those in flight have landed. If it throws, it has closed the rails. A readable `bell` ends it so.
+// those in flight have landed. If it throws, it has closed the rails. A readable `wakeup` ends it
+// so.
 void read(std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
-          int bell);
+          int wakeup);
 
 }  // namespace tensorferry

@@ -3,7 +3,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "../walk.h"
+#include "../copy/walk.h"
 
 namespace tensorferry {
 

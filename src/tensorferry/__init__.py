@@ -4,6 +4,7 @@ from tensorferry.errors import (
     Aborted,
     Corrupt,
     CudaError,
+    Exhausted,
     Finished,
     LayoutMismatch,
     Missing,
@@ -18,15 +19,15 @@ from tensorferry.files.buffers import MmapStorage, frombuffer
 from tensorferry.files.header import TensorInfo
 from tensorferry.files.load import Weights, load
 from tensorferry.files.save import save
+from tensorferry.handoff.handles import Incoming, Offer
+from tensorferry.handoff.job import Report
+from tensorferry.handoff.tickets import make_ticket
 from tensorferry.kv.buffer import KVBuffer
-from tensorferry.kv.cache import PagedCache
+from tensorferry.kv.cache import PagedCache, StateCache
 from tensorferry.kv.endpoint import KVEndpoint
-from tensorferry.kv.handles import Incoming, Offer
-from tensorferry.kv.job import Report
-from tensorferry.kv.layout import KVLayout
+from tensorferry.kv.layout import KVLayout, StateLayout, StateTensor
 from tensorferry.kv.link import Link
 from tensorferry.kv.prefix import PrefixCache
-from tensorferry.kv.tickets import make_ticket
 from tensorferry.queue.batch import Batch
 from tensorferry.queue.client import Queue
 from tensorferry.queue.sampler import Sampler
@@ -37,6 +38,7 @@ __all__ = [
     "Batch",
     "Corrupt",
     "CudaError",
+    "Exhausted",
     "Finished",
     "Incoming",
     "KVBuffer",
@@ -53,6 +55,9 @@ __all__ = [
     "Queue",
     "Report",
     "Sampler",
+    "StateCache",
+    "StateLayout",
+    "StateTensor",
     "Store",
     "StoreFull",
     "TensorInfo",

@@ -38,15 +38,17 @@ class Walk:
 class Gate:
     """Every write to a destination passes through its gate."""
 
+    def begin_close(self) -> None:
+        """After this returns, no write will start. Never waits."""
     def close(self) -> None:
-        """After this returns, no write is running and none will start. Never waits for a peer."""
+        """Also waits, without the GIL, until no write is running: a second on a dead RDMA link."""
     @property
     def closed(self) -> bool: ...
 
 def copy(source: Walk, destination: Walk, gate: Gate, portable: bool = False) -> None: ...
 def read_process(pid: int, source: Walk, destination: Walk, gate: Gate, /) -> None: ...
-def send(socket: int, source: Walk, /) -> None: ...
-def receive(socket: int, destination: Walk, gate: Gate, /) -> None: ...
+def send(socket: int, source: Walk, timeout: float, /) -> None: ...
+def receive(socket: int, destination: Walk, gate: Gate, timeout: float, /) -> None: ...
 def receive_soon(socket: int, seconds: float, /) -> bytes:
     """Spin until bytes arrive, and read up to 4 KiB. Empty if none came, or the socket closed."""
 
@@ -122,11 +124,11 @@ class Pin:
     nbytes: int
     start: bytes  # The first 64.
     version: int
-    home: Any
+    owner: Any
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Lookup:
-    """See native/lookup.h. `home` must keep this and its four mappings alive; each Pin keeps it."""
+    """See native/store/lookup.h. `owner` must keep this and its mappings alive. Pins keep it."""
 
     def __init__(
         self,
@@ -138,20 +140,20 @@ class Lookup:
     ) -> None: ...
     def usable(self) -> bool:
         """Whether the node is alive, and the pin table is this process's own."""
-    def rehome(self, pin_table: NDArray[Any], /) -> None: ...
-    def get(self, home: object, key: object, /) -> Pin | None:
+    def switch_table(self, pin_table: NDArray[Any], /) -> None: ...
+    def get(self, owner: object, key: object, /) -> Pin | None:
         """None unless all is well and the key is in memory."""
-    def find(self, home: object, keys: Sequence[str], /) -> list[Pin | None] | None:
+    def find(self, owner: object, keys: Sequence[str], /) -> list[Pin | None] | None:
         """One snapshot, or None if the node kept changing the index."""
     def contains(self, key: str, /) -> bool | None: ...
-    def pin(self, home: object, offset: int, nbytes: int, version: int, /) -> Pin: ...
+    def pin(self, owner: object, offset: int, nbytes: int, version: int, /) -> Pin: ...
 
 class Reservation:
     count: int
     offsets: list[int]
 
-class Shelf:
-    """See native/shelf.h. It does not keep its two mappings alive."""
+class IndexWriter:
+    """See native/store/index_writer.h. It does not keep its two mappings alive."""
 
     count: int
     cache_count: int
@@ -172,6 +174,7 @@ class Shelf:
     ) -> None:
         """An entry whose version is 0 is discarded."""
     def remove(self, keys: Sequence[str], /) -> None: ...
+    def mark_chained(self, keys: Sequence[str], /) -> None: ...
     def reclaim(self, pinned: Sequence[int], /) -> None: ...
     def compact(self, pinned: Sequence[int], nbytes: int, /) -> None: ...
     def begin_change(self) -> None: ...
@@ -182,6 +185,6 @@ class Shelf:
         """`record` gets an offset, size, version, expiry, cache flag and time of last use."""
     def keys(self, prefix: str, /) -> list[str]: ...
     def coldest(self, count: int, cache_only: bool, /) -> list[tuple[str, int]]:
-        """Keys with their times of last use, oldest first."""
+        """Keys with their times of last use, oldest first. `cache_only` omits chained ones too."""
     def expired(self, now: int, /) -> tuple[list[str], int]:
         """The expired keys, and the soonest expiry of the others."""

@@ -32,7 +32,7 @@ def read(
     source: Walk,
     destination: Walk,
     gate: Gate,
-    bell: int,
+    wakeup: int,
     /,
 ) -> None:
     """A route is a rail with its remote and local keys. If it fails, the rails are closed."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorferry.errors import StoreFull
+from tensorferry.limits import naming_limits
 
 # By the controller's name in /proc/self/cgroup: mount, limit, usage, prefix in memory.stat.
 _CGROUPS = {
@@ -12,6 +13,7 @@ _CGROUPS = {
 }
 
 
+@naming_limits
 def available_memory() -> tuple[int, str]:
     """The bytes left under the tightest limit, and what sets that limit."""
     host = _table(Path("/proc/meminfo"))["MemAvailable:"] * 1024

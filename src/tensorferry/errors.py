@@ -44,6 +44,13 @@ class Unavailable(TensorferryError):
     """A transport, device or framework cannot be used here."""
 
 
+class Exhausted(OSError, Unavailable, StoreFull):
+    """A process has run out of descriptors, mappings, address space or threads."""
+
+    def __str__(self) -> str:
+        return self.strerror or super().__str__()  # OSError would put the number in front.
+
+
 class CudaError(TensorferryError, RuntimeError):
     """A CUDA call failed."""
 

@@ -2,16 +2,24 @@ import json
 import os
 
 import numpy as np
+import pytest
 
 from tensorferry import save
 from tests.support import run_cli
 
 
-def test_the_real_checkpoint_is_listed_a_tensor_to_a_line(smollm):
-    lines = run_cli("inspect", smollm).stdout.splitlines()
-    [line] = [line for line in lines if "model.embed_tokens.weight" in line]
-    assert line.split()[1:] == ["[49152,", "576]", "bfloat16", "56,623,104"]
-    assert "272 tensors, 269,030,016 bytes" in lines
+@pytest.mark.parametrize(
+    ("model", "dtype", "nbytes", "total"),
+    [
+        ("distilgpt2", "float32", "154,389,504", "352,816,128"),
+        ("distilgpt2_bfloat16", "bfloat16", "77,194,752", "176,408,064"),
+    ],
+)
+def test_the_real_checkpoint_is_listed_a_tensor_to_a_line(request, model, dtype, nbytes, total):
+    lines = run_cli("inspect", request.getfixturevalue(model)).stdout.splitlines()
+    [line] = [line for line in lines if "transformer.wte.weight" in line]
+    assert line.split()[1:] == ["[50257,", "768]", dtype, nbytes]
+    assert f"82 tensors, {total} bytes" in lines
 
 
 def test_names_and_metadata_stay_text(tmp_path):

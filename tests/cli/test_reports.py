@@ -5,7 +5,7 @@ import sys
 
 from tensorferry import KVEndpoint, PagedCache
 from tensorferry.cli.output import printable
-from tests.kv.sides import LAYOUT
+from tests.handoff.sides import LAYOUT
 from tests.support import run_cli
 
 

@@ -82,7 +82,7 @@ class Node(Process):
         assert self.process.wait(30) == 0
         self.kill()
 
-    def figure(self, name):
+    def counter(self, name):
         return self.store.stats()["cluster"][name]
 
 

@@ -11,10 +11,11 @@ import prometheus_client
 import pytest
 
 from tensorferry import KVBuffer, KVLayout, Missing, PagedCache, PrefixCache, Store, StoreFull
-from tensorferry.cli.metrics import _Figures
+from tensorferry.cli.metrics import _StatsCollector
 from tests.cluster.rig import Cluster
+from tests.kv.hybrids import HALVES, Engine
+from tests.net import certificates
 from tests.support import eventually, random_bits, run_cli
-from tests.transfer import certificates
 
 
 def test_values_set_on_one_node_are_read_on_the_others(cluster):
@@ -52,13 +53,16 @@ def test_no_node_serves_the_older_value_after_a_set_or_a_delete(cluster):
 def test_a_remote_value_is_fetched_once_for_a_host_and_not_through_the_directory(cluster):
     a, b, _ = cluster.nodes
     value = random_bits((8 << 20,), "u1")
-    fetches, traffic = b.figure("fetches"), cluster.directory.client.info()["total_net_input_bytes"]
+    fetches, traffic = (
+        b.counter("fetches"),
+        cluster.directory.client.info()["total_net_input_bytes"],
+    )
     a.store.set("weights", value)
     with ThreadPoolExecutor(6) as threads:
         found = list(threads.map(b.store.get, ["weights"] * 12))
     assert all(np.array_equal(each, value) for each in found)
-    assert b.figure("fetches") == fetches + 1
-    metrics = prometheus_client.generate_latest(_Figures(b.store.stats)).decode()
+    assert b.counter("fetches") == fetches + 1
+    metrics = prometheus_client.generate_latest(_StatsCollector(b.store.stats)).decode()
     assert f"tensorferry_cluster_fetches_total {fetches + 1}.0" in metrics
     assert cluster.directory.client.info()["total_net_input_bytes"] - traffic < 1 << 20
 
@@ -67,9 +71,9 @@ def test_a_batch_takes_one_round_trip_whatever_its_size(cluster):
     a, b, _ = cluster.nodes
 
     def trips(node, call):
-        before = node.figure("round_trips")
+        before = node.counter("round_trips")
         call()
-        return node.figure("round_trips") - before - 1  # Asking for the figure takes one.
+        return node.counter("round_trips") - before - 1  # Asking for the figure takes one.
 
     for count in (1, 3000):
         keys = [f"{count}-{n}" for n in range(count)]
@@ -244,6 +248,12 @@ def test_a_prefix_saved_on_one_node_is_a_hit_on_all(cluster):
             assert np.array_equal(prefixes.cache.values[layer][:3:-1], caches[0].values[layer][:4])
     assert others[0].clear() == 4
     eventually(lambda: first.match(tokens) == 0)
+
+
+def test_groups_saved_in_stages_on_one_node_load_whole_on_another(cluster):
+    Engine(cluster.stores[0], tp=2, stages=HALVES).save(12)
+    reader = Engine(cluster.stores[2], tp=2)
+    assert reader.load(reader.match()) == 12
 
 
 @pytest.mark.slow

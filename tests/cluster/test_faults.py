@@ -51,7 +51,7 @@ def test_a_node_restarted_at_its_address_without_a_disk_has_lost_its_keys(cluste
     for store in (a.store, b.store):
         assert store.mget(["copied", "unread", "new"], default=None) == [None, None, 2]
     assert view == 1
-    assert len(a.figure("nodes")) == 3
+    assert len(a.counter("nodes")) == 3
 
 
 def test_a_clean_stop_is_known_at_once(cluster):
@@ -97,7 +97,7 @@ def test_the_newest_version_wins_in_an_empty_directory_and_a_deleted_key_can_ret
     b.store.set("replaced", "new")
     b.store.delete("deleted")
     b.stop()
-    eventually(lambda: c.figure("live_nodes") == 1)
+    eventually(lambda: c.counter("live_nodes") == 1)
     cluster.directory.kill()
     cluster.directory.start()
     a.start()
@@ -143,7 +143,7 @@ def test_a_delete_that_is_heard_just_before_the_directory_dies_holds(cluster):
 @pytest.mark.parametrize("step", [("hold", []), ("held", "0")], ids=["hold", "held"])
 def test_a_node_is_awaited_for_as_long_as_it_goes_on_announcing(cluster, closing, step):
     """It plays two nodes, in a database of their own, and watches the wait's time limit."""
-    script = files("tensorferry.store.cluster").joinpath("directory.lua").read_bytes()
+    script = files("tensorferry.node.cluster").joinpath("directory.lua").read_bytes()
     path, awaited = f"{cluster.folder}/directory", "tensorferry:1:awaited"
     server = closing(Valkey(unix_socket_path=path, password=PASSWORD, db=9, socket_timeout=30))
     quick, slow = "a" * 16, "b" * 16
@@ -227,10 +227,10 @@ def test_a_partition_between_two_live_nodes_affects_only_them(cluster):
 def test_a_node_that_has_been_down_for_a_day_is_forgotten_until_it_returns(cluster):
     a, b, _ = cluster.nodes
     a.store.set("plain", 1)
-    identity = a.figure("node")
+    identity = a.counter("node")
     a.stop()
     cluster.directory.client.zincrby("tensorferry:1:leases", -86_400_000, identity)
-    eventually(lambda: len(b.figure("nodes")) == 2)
+    eventually(lambda: len(b.counter("nodes")) == 2)
     assert b.store.keys() == []
     a.start()
     assert b.store.get("plain") == 1
@@ -250,10 +250,10 @@ def test_a_folder_moves_into_a_cluster_and_out_again(cluster, tmp_path):
         c.start()
         assert {key: repr(b.store.get(key)) for key in b.store.keys()} == expected  # noqa: SIM118
         c.store.set("in the cluster", 1)
-        identity = c.figure("node")
+        identity = c.counter("node")
         c.stop()
     cluster.directory.client.zadd("tensorferry:1:leases", {identity: 0})
-    eventually(lambda: len(b.figure("nodes")) == 2)
+    eventually(lambda: len(b.counter("nodes")) == 2)
     with Store(dir=folder) as alone:
         assert alone.pop("in the cluster") == 1
         assert {key: repr(alone.get(key)) for key in expected} == expected
@@ -268,7 +268,7 @@ def test_a_stored_folder_of_a_cluster_joins_another(cluster, tmp_path):
         c.folder = str(shutil.copytree(ROOT / "tests/cluster/fixtures/format-2", tmp_path / "data"))
         c.start()
         assert b.store.mget(["plain", "cached"]) == [{"reward": 0.5}, b"block"]
-        identity = c.figure("node")
+        identity = c.counter("node")
         c.stop()
     cluster.directory.client.zadd("tensorferry:1:leases", {identity: 0})
-    eventually(lambda: len(b.figure("nodes")) == 2)
+    eventually(lambda: len(b.counter("nodes")) == 2)

@@ -1,6 +1,7 @@
 """A queue's producers and consumers, each on a host of its own."""
 
 import asyncio
+import contextlib
 import pickle
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from tensorferry import Missing, PeerLost, Queue, Store, Unavailable
 from tests.cluster.rig import soon
+from tests.queue.workers import Rollouts
 from tests.support import eventually
 
 
@@ -20,6 +22,9 @@ class Client:
 
     def put(self, numbers):
         return self.queue.put({"tokens": [np.full(5000, n) for n in numbers]})
+
+    def leave_block(self, error):
+        self.batch.__exit__(error, None, None)
 
     def hold(self, task, size):
         self.batch = self.queue.take(task, ["tokens"], size=size, timeout=30)
@@ -37,6 +42,13 @@ class Client:
         with self.queue.take("update", ["tokens", "reward"], size=size, timeout=30) as batch:
             return [int(tokens.mean()) for tokens in batch["tokens"]], batch["reward"]
 
+    def rewrite(self):
+        rollouts = Rollouts(self.queue)
+        rollouts.check()  # This host now has copies of packs that will be compacted.
+        peak = rollouts.rewrite("shrinking", rounds=24)
+        rollouts.check()
+        return peak
+
     def rows(self):
         return self.queue.stats()["rows"]
 
@@ -52,17 +64,26 @@ def test_rows_made_on_one_host_are_scored_and_trained_on_others(cluster, on_host
     scorer.call("open", "train")
     trainer.call("open", "train")
     assert maker.call("put", range(8)) == list(range(8))
-    fetches = c.figure("fetches")
+    fetches = c.counter("fetches")
     assert maker.call("hold", "reward", 8) == list(range(8))
     maker.close()
     scorer.call("score", 8)
     assert trainer.call("train", 8) == (list(range(8)), [n / 2 for n in range(8)])
-    assert c.figure("fetches") == fetches + 2  # A pack of each field, for both of its processes.
+    assert c.counter("fetches") == fetches + 2  # A pack of each field, for both of its processes.
     assert home.stats()["rows"] == 0
     eventually(lambda: all(store.stats()["keys"] == 0 for store in cluster.stores))
     scorer.call("delete")
     with pytest.raises(Missing):
         trainer.call("open", "train")
+
+
+def test_fields_that_another_host_keeps_replacing_are_compacted(cluster, on_host):
+    a, _, c = cluster.nodes
+    home, client = Queue(a.store, "partial", tasks=["update"]), on_host(c, Client)
+    client.call("open", "partial")
+    assert client.call("rewrite") < 16 << 20
+    home.delete()
+    eventually(lambda: all(store.stats()["keys"] == 0 for store in cluster.stores))
 
 
 def test_a_queue_outlives_the_directory_and_returns_with_its_node(cluster, on_host):
@@ -107,4 +128,20 @@ def test_an_open_queue_waits_for_its_node_whatever_an_empty_directory_says(clust
     namesake.delete()
     a.start()
     assert soon(lambda: client.call("hold", "update", 4)) == [0, 1, 2, 3]
+    home.delete()
+
+
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_a_batch_returns_if_its_block_ends_while_the_consumers_own_node_is_down(
+    cluster, on_host, error
+):
+    a, _, c = cluster.nodes
+    home, client = Queue(a.store, "held", tasks=["update"]), on_host(c, Client)
+    client.call("open", "held")
+    client.call("put", range(4))
+    assert client.call("hold", "update", 4) == [0, 1, 2, 3]
+    c.stop()
+    with contextlib.nullcontext() if error else pytest.raises(PeerLost):
+        client.call("leave_block", error)
+    eventually(lambda: home.stats()["tasks"]["update"]["depth"] == 4)
     home.delete()

@@ -1,4 +1,7 @@
-"""The GPU that a test runs on: a real one, or a double of the driver beneath the real bindings."""
+"""The GPU that a test runs on: a real one, or a double of the driver beneath the real bindings.
+
+Most processes that tests start import this, so it leaves out pytest, which is slow to import.
+"""
 
 import contextlib
 import ctypes
@@ -7,11 +10,11 @@ import gc
 import os
 import pathlib
 import subprocess
+import sys
 
 import numpy as np
-import pytest
 
-from tensorferry import Unavailable, cuda
+from tensorferry import cuda
 from tensorferry.cuda import kernel
 from tensorferry.cuda.driver import context_of, load_driver
 from tensorferry.tensors.device import DeviceArray
@@ -20,19 +23,10 @@ from tensorferry.tensors.dtypes import dtype_name
 ON_GPU = "TESTS_POOLS_ON_GPU"  # Set, in this process and its workers, where KV pools are on a GPU.
 _LIBC = ctypes.CDLL(None)
 
-slow_on_the_double = pytest.mark.parametrize(
-    "gpu",
-    [pytest.param("double", marks=pytest.mark.slow), pytest.param("real", marks=pytest.mark.gpu)],
-    indirect=True,
-)
 
-
-def load_double(folder):
-    """Builds it in the folder and loads it. Other processes find it by LD_LIBRARY_PATH."""
+def build_double(folder):
     from cuda.pathfinder import find_nvidia_header_directory
 
-    if found := cuda.find_loaded_library("libcuda"):
-        pytest.skip(f"the double cannot stand in for {found}, which is loaded already")
     sources = sorted(pathlib.Path(__file__).with_name("double").glob("*.cpp"))
     command = ["g++", "-std=c++20", "-fPIC", "-I", find_nvidia_header_directory("cudart")]
     command += ["-I", kernel.SOURCE.parent, "-c"]
@@ -43,18 +37,6 @@ def load_double(folder):
     assert [compiler.wait(100) for compiler in compilers] == [0] * len(sources)
     link = ["g++", "-shared", "-pthread", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     subprocess.run([*link, *folder.glob("*.o")], cwd=folder, check=True, timeout=100)
-    ctypes.CDLL(folder / "libcuda.so.1")
-    cuda.runtime()
-
-
-def require_real():
-    try:
-        cuda.runtime()
-    except Unavailable as error:
-        pytest.skip(str(error))
-    if is_double():
-        pytest.skip("the double is loaded in this process; run `make test-gpu`")
-    return cuda.runtime()
 
 
 @functools.cache
@@ -67,7 +49,7 @@ def is_double():
 
 
 def count(name):
-    """How often the double has seen a call, or a kernel's store of this many bytes."""
+    """How often the double has seen a call, "thread blocks", or a store of this many bytes."""
     _library().double_count.restype = ctypes.c_long
     return _library().double_count(str(name).encode())
 
@@ -87,8 +69,13 @@ class Stall:
         self.stream = cuda.runtime().stream()
         self._semaphore = ctypes.create_string_buffer(64)
         _LIBC.sem_init(self._semaphore, 0, 0)
-        wait = ctypes.cast(_LIBC.sem_wait, ctypes.c_void_p).value
-        call("cuLaunchHostFunc", self.stream.handle, wait, ctypes.addressof(self._semaphore))
+        # Through ctypes, since cuda-bindings 13.0 to 13.4 would run `sem_wait` with the GIL held.
+        stream = ctypes.c_void_p(self.stream.handle)
+        context = context_of(load_driver().current_device())
+        context.driver.call("cuCtxPushCurrent", context.handle)
+        status = _library().cuLaunchHostFunc(stream, _LIBC.sem_wait, self._semaphore)
+        context.driver.call("cuCtxPopCurrent")
+        assert status == 0
 
     def resume(self):
         _LIBC.sem_post(self._semaphore)
@@ -154,3 +141,7 @@ def read(buffer):
     data = bytearray(buffer.nbytes)
     cuda.runtime().memcpy(data, buffer)
     return bytes(data)
+
+
+if __name__ == "__main__":
+    build_double(pathlib.Path(sys.argv[1]))

@@ -109,16 +109,15 @@ def test_a_framework_built_without_cuda_says_so(double_gpu):
 
 
 def test_the_torch_calls_for_a_models_pool_on_a_gpu_agree_with_those_for_the_host(monkeypatch):
-    from tensorferry.integrations import transformers
+    from tensorferry.integrations.transformers import blocks
 
-    states, blocks = torch.randn(1, 2, 7, 8).bfloat16(), np.array([3, 1])
-    where = blocks[np.arange(7) // 4], np.arange(7) % 4
-    ours, theirs = (PagedCache.allocate(LAYOUT, 4, framework="torch").keys[0] for _ in range(2))
-    transformers._store(theirs, where, states)
-    monkeypatch.setattr(transformers, "_on_gpu", lambda paged: paged)
-    transformers._store(ours, where, states)
-    assert torch.equal(ours, theirs)
-    assert torch.equal(transformers._gather(ours, blocks, 7), states)
+    keys, values = torch.randn(2, 1, 2, 7, 8).bfloat16()
+    ours, theirs = (PagedCache.allocate(LAYOUT, 4, framework="torch") for _ in range(2))
+    blocks.write_tokens(theirs, 0, [3, 1], 7, keys, values)
+    monkeypatch.setattr(blocks, "_on_gpu", lambda paged: paged)
+    blocks.write_tokens(ours, 0, [3, 1], 7, keys, values)
+    assert torch.equal(ours.keys[0], theirs.keys[0])
+    assert all(map(torch.equal, blocks.read_tokens(ours, 0, [3, 1], 7), (keys, values)))
 
 
 @pytest.mark.gpu

@@ -30,10 +30,10 @@ from tests.cuda.machine import (
     capturing,
     count,
     on_gpu,
-    slow_on_the_double,
 )
+from tests.cuda.marks import slow_on_the_double
 from tests.cuda.test_runtime import pooled
-from tests.kv.sides import (
+from tests.handoff.sides import (
     DESTINATION,
     LARGE,
     LAYOUT,

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tensorferry import _native
-from tensorferry.cuda import copies, lanes, staging
+from tensorferry import KVEndpoint, KVLayout, PagedCache, _native
+from tensorferry.cuda import copies, kernel, lanes, staging
 from tensorferry.tensors.bits import view_bits
 from tensorferry.tensors.device import walk_over
 from tests.cuda.machine import Mirrored, count
@@ -85,6 +85,41 @@ def test_a_table_larger_than_the_first_is_moved_whole(gpu):
     assert (destination.pull().view("i8") == order).all()
 
 
+@pytest.mark.parametrize("cap", ["1", "3"])
+def test_a_capped_grid_moves_every_tile(gpu, monkeypatch, cap):
+    monkeypatch.setenv(kernel.GRID_CAP, cap)
+    source, destination = (Mirrored(random_bits((8 * ROOM,), "u1", seed)) for seed in (1, 2))
+
+    def views(memory):
+        rows = memory.reshape(-1, 1024)
+        return [rows[:400, 16:1008], rows[400:, 1:334]]  # Tiles of wide accesses, and of bytes.
+
+    expected = destination.host.copy()
+    for there, here in zip(views(source.host), views(expected), strict=True):
+        here[...] = there
+    with lanes.borrow(0) as lane:
+        lane.gather(*(walk(side, views(side.host)) for side in (source, destination)))
+    assert (destination.pull() == expected).all()
+
+
+@pytest.mark.parametrize(("cap", "blocks"), [("3", 3), (" ", 32), ("1000", 40)])
+def test_the_grid_stops_at_the_cap_and_stores_each_byte_once(double_gpu, monkeypatch, cap, blocks):
+    monkeypatch.setenv(kernel.GRID_CAP, cap)
+    sides = [Mirrored(np.zeros(40 << 16, "u1")) for _ in range(2)]
+    launched, stored = count("thread blocks"), count(16)
+    with lanes.borrow(0) as lane:
+        lane.gather(*(walk(side, [side.host]) for side in sides))
+    assert (count("thread blocks") - launched, count(16) - stored) == (blocks, 40 << 12)
+
+
+@pytest.mark.parametrize("cap", ["0", "-1", "many", "2.5", str(2**31)])
+def test_an_endpoint_refuses_a_cap_that_is_no_grid_size(double_gpu, monkeypatch, cap):
+    monkeypatch.setenv(kernel.GRID_CAP, cap)
+    cache = PagedCache.allocate(KVLayout(1, 1, 64, 16, "float16"), 2, device="cuda")
+    with pytest.raises(ValueError, match=f"{kernel.GRID_CAP} must be a number from 1"):
+        KVEndpoint(cache)
+
+
 def test_aligned_pieces_move_sixteen_bytes_at_a_time_even_beside_ragged_ones(double_gpu):
     source, destination = (Mirrored(random_bits((ROOM,), "u1", seed)) for seed in (1, 2))
 
@@ -132,3 +167,12 @@ def test_closing_a_gate_waits_for_queued_writes_and_drops_later_ones(gpu):
     staging.upload(0, walk(mirror, [mirror.host]), write, gate)
     assert seen == [0, lanes.SLOT_BYTES, lanes.SLOT_BYTES, 2 * lanes.SLOT_BYTES]
     assert mirror.pull().sum() == lanes.SLOT_BYTES
+
+
+def test_a_closed_gate_launches_no_kernel(gpu):
+    source, destination = Mirrored(np.ones(256, "u1")), Mirrored(np.zeros(512, "u1"))
+    gate = lanes.DeviceGate()
+    with lanes.borrow(0, gate) as lane:
+        gate.close()
+        lane.gather(walk(source, [source.host]), walk(destination, [destination.host[::2]]))
+    assert not destination.pull().any()

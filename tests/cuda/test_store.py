@@ -10,7 +10,7 @@ from tensorferry import KVBuffer, PrefixCache, Queue, Store, cuda, load, save
 from tensorferry.tensors.dtypes import DTYPES
 from tests.cuda import machine
 from tests.cuda.machine import Mirrored, Stall, on_gpu, read
-from tests.kv.sides import DESTINATION, LARGE, SOURCE, Side, Spec
+from tests.handoff.sides import DESTINATION, LARGE, SOURCE, Side, Spec
 from tests.support import facts, random_bits
 from tests.tensors.test_frameworks import sample
 

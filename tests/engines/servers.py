@@ -1,4 +1,4 @@
-"""Real vLLM servers and the stock router, as processes on loopback."""
+"""Real vLLM and SGLang servers and the stock router, as processes on loopback."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from tests.support import ROOT
+from tests.environment import python_path
 
 OPTIONS = (
     "--served-model-name m --dtype float32 --enforce-eager --max-model-len 2048 --block-size 32 "
@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": python_path(),
 }
 
 
@@ -44,6 +44,8 @@ def connector(module="tensorferry.integrations.vllm", policy="recompute", **sett
 
 
 class Server:
+    HEADERS = (("Content-Type", "application/json"),)
+
     def __init__(self, program, *arguments, **environment):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -85,9 +87,7 @@ class Server:
 
     def call(self, path, body=None, timeout=300):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, dict(self.HEADERS))
         with urllib.request.urlopen(request, timeout=timeout) as response:
             return response.read().decode()
 
@@ -112,7 +112,7 @@ class Server:
         [line] = (line for line in lines if line.startswith(f"vllm:{name}{{"))
         return float(line.split()[-1])
 
-    def figure(self, name):
+    def counter(self, name):
         return self.metric(f"tensorferry_{name}_total")
 
     def is_idle(self):

@@ -109,6 +109,23 @@ def test_pages_make_the_round_trip_and_no_other_is_touched(backend, kind, layout
     assert pages_of(reader) == expected
 
 
+def test_an_mxfp8_page_is_stored_with_its_scales(backend):
+    from sglang.srt.mem_cache.pool_host.mha_mxfp8 import MHATokenToKVPoolMXFP8Host
+
+    writer, reader = backend(), backend()
+    for pool in (writer.mem_pool_host, reader.mem_pool_host):
+        pool.__class__ = MHATokenToKVPoolMXFP8Host  # Its constructor needs a GPU.
+        pool.k_sf_page_bytes = pool.v_sf_page_bytes = 8
+        pool.k_scale_host, pool.v_scale_host = torch.randint(256, (2, 8, LAYERS * 8)).byte()
+    assert writer.batch_set_v1(KEYS[:2], slots([3, 1])) == [True] * 2
+    assert reader.batch_get_v1(KEYS[:2], slots([0, 5])) == [True] * 2
+    there, here = writer.mem_pool_host, reader.mem_pool_host
+    assert torch.equal(here.k_scale_host[[0, 5]], there.k_scale_host[[3, 1]])
+    assert torch.equal(here.v_scale_host[[0, 5]], there.v_scale_host[[3, 1]])
+    payloads = (pool.kv_buffer.view(torch.uint8) for pool in (here, there))
+    assert torch.equal(next(payloads)[:, slots([0, 5])], next(payloads)[:, slots([3, 1])])
+
+
 def test_a_later_batch_continues_its_prefix(backend):
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo
 
@@ -146,5 +163,6 @@ def test_what_it_cannot_serve_is_refused_at_the_start(backend):
         backend(interface_v1=0)
     with pytest.raises(ValueError, match="kv_cache_dtype"):
         backend(dtype=torch.uint8)
+    assert not backend(dtype=torch.uint8, model="m-dtype_float8_e4m3fn").exists(KEYS[0])
     with pytest.raises(Unavailable, match="mamba pool"):
         backend().register_mem_host_pool_v2(None, "mamba")

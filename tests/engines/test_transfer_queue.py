@@ -1,6 +1,7 @@
 """Through the real TransferQueue, on a real Ray. Run `make test-transfer-queue`."""
 
 import contextlib
+import json
 import socket
 
 import numpy as np
@@ -82,7 +83,7 @@ def test_its_kv_calls_use_a_running_node_and_leave_nothing(ray, transport):
 
 
 def test_a_worker_that_never_imports_the_backend_adds_a_field(ray):
-    @ray.remote
+    @ray.remote(max_calls=1)  # A reused worker would keep an earlier test's controller.
     def reward():
         import torch
         import transfer_queue as tq
@@ -115,6 +116,54 @@ def test_large_rows_are_private_and_other_objects_are_refused(ray):
         assert torch.equal(tq.kv_batch_get("k", "train")["x"][0], value)
         with pytest.raises(TypeError, match="it is a set"):
             tq.kv_batch_put(["j"], "train", TensorDict({"y": NonTensorStack({1})}, batch_size=1))
+
+
+def test_loading_a_checkpoint_is_refused_and_changes_nothing(ray, tmp_path):
+    import torch
+
+    @ray.remote(max_calls=1)  # A reused worker would keep an earlier test's controller.
+    def load_in_a_worker(path):
+        import transfer_queue as tq
+
+        tq.init()
+        tq.load_checkpoint(path)
+
+    def refused():
+        return pytest.raises(NotImplementedError, match="Tensorferry backend cannot load")
+
+    with started(capacity="64MiB") as tq:
+        tq.kv_put("a", "train", {"x": torch.zeros(3)})
+        tq.save_checkpoint(tmp_path / "whole")
+        tq.save_checkpoint(tmp_path / "controller", include_storage=False)
+        tq.kv_clear("a", "train")
+        tq.kv_put("b", "train", {"x": torch.ones(3)})  # It takes the index that "a" had.
+        for name in ("whole", "controller"):
+            with refused():
+                tq.load_checkpoint(tmp_path / name)
+        with refused():
+            ray.get(load_in_a_worker.remote(tmp_path / "whole"), timeout=200)
+        (tmp_path / "whole/metadata.json").write_text(json.dumps({"storage_saved": True}))
+        with refused():  # As one that another backend saved.
+            tq.load_checkpoint(tmp_path / "whole")
+        assert list(tq.kv_list("train")["train"]) == ["b"]
+        assert tq.kv_batch_get("b", "train")["x"][0].tolist() == [1, 1, 1]
+
+
+def test_another_backend_still_loads_its_checkpoints(ray, tmp_path):
+    import torch
+    import transfer_queue as tq
+
+    import tensorferry.integrations.transfer_queue  # noqa: F401
+
+    tq.init()
+    try:
+        tq.kv_put("a", "train", {"x": torch.zeros(3)})
+        tq.save_checkpoint(tmp_path / "saved")
+        tq.kv_clear("a", "train")
+        tq.load_checkpoint(tmp_path / "saved")
+        assert tq.kv_batch_get("a", "train")["x"][0].tolist() == [0, 0, 0]
+    finally:
+        tq.close()
 
 
 def test_an_unknown_option_is_named(ray):

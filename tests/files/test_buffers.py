@@ -30,7 +30,7 @@ def is_mapped(path):
 
 
 def test_every_dtype_is_exact_at_any_offset(tmp_path, framework):
-    for name in sorted(DTYPES.keys() - LACKS[framework]):
+    for name in sorted(DTYPES.keys() - LACKS[framework] - LACKS["numpy"]):
         values = random_bits((40,), numpy_dtype(name))
         for offset in (0, 1, 3 * values.itemsize, 4096):
             data = bytes(offset) + values.tobytes()

@@ -51,6 +51,7 @@ BAD = {
     "deep": (crafted(b"[" * 100_000), "JSON"),
     "a list": (crafted([]), "not an object"),
     "LFS": (LFS, "Git LFS pointer"),
+    "web page": (b"<!DOCTYPE html><title>401</title>", "web page"),
     "torch": (torch_saved(), "pickle checkpoint"),
     "old torch": (torch_saved(_use_new_zipfile_serialization=False), "pickle checkpoint"),
     **{f"pickle {n}": (pickle.dumps({"w": 1}, n), "pickle checkpoint") for n in range(2, 6)},

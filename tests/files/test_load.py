@@ -36,9 +36,11 @@ def sharded(tmp_path):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_real_checkpoint_is_bit_for_bit(smollm, framework, mmap):
-    expected = safetensors.torch.load_file(os.path.join(smollm, "model.safetensors"))
-    with load(smollm, framework=framework, mmap=mmap) as weights:
+@pytest.mark.parametrize("model", ["distilgpt2", "distilgpt2_bfloat16"])
+def test_the_real_checkpoint_is_bit_for_bit(request, model, framework, mmap):
+    folder = request.getfixturevalue(model)
+    expected = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
+    with load(folder, framework=framework, mmap=mmap) as weights:
         assert weights.keys() == expected.keys()
         for name, tensor in expected.items():
             assert facts(weights[name]) == facts(tensor)
@@ -126,10 +128,16 @@ def test_data_that_is_not_aligned_loads_correctly(tmp_path, framework, mmap, pad
 
 
 def test_a_dtype_that_the_framework_lacks_fails_that_tensor_alone(tmp_path):
-    header = {"u": entry(0, 2, "U16", [1]), "packed": entry(2, 3, "F4", [2]), "ok": entry(3, 4)}
-    (tmp_path / "w").write_bytes(crafted(header, b"\1\2\3\4"))
+    header = {"u": entry(0, 2, "U16", [1]), "packed": entry(2, 5, "F6_E2M3", [4])}
+    header |= {"odd": entry(5, 6, "F4", [2, 1]), "pair": entry(6, 7, "F4", [2]), "ok": entry(7, 8)}
+    (tmp_path / "w").write_bytes(crafted(header, bytes(7) + b"\4"))
     weights = load(tmp_path / "w", framework="paddle")
-    for name, cause in (("u", "Paddle has no uint16"), ("packed", "float4_e2m1fn is packed")):
+    for name, cause in (
+        ("u", "Paddle has no uint16"),
+        ("packed", "float6_e2m3fn is packed"),
+        ("odd", r"last axis of \(2, 1\) is odd"),
+        ("pair", "Paddle has no float4_e2m1fn_x2. Use framework='torch'"),
+    ):
         assert name in weights
         with pytest.raises(TypeError, match=f"tensor '{name}' of .*{cause}"):
             weights[name]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tensorferry import load, save
 from tensorferry.files.header import CODES
-from tensorferry.tensors.dtypes import numpy_dtype
+from tensorferry.tensors.dtypes import DTYPES, numpy_dtype
 from tensorferry.tensors.frameworks import from_numpy
 from tests.support import FRAMEWORKS, can_run, facts, pointer, random_bits, run_python
 from tests.tensors.test_frameworks import SHAPED, sample
@@ -22,7 +22,7 @@ from tests.tensors.test_frameworks import SHAPED, sample
 arrays = st.builds(
     random_bits,
     st.lists(st.integers(0, 5), max_size=4).map(tuple),
-    st.sampled_from(sorted(CODES)).map(numpy_dtype),
+    st.sampled_from(sorted(CODES.keys() & DTYPES)).map(numpy_dtype),
     st.integers(0, 99),
 )
 models = st.dictionaries(st.text().filter("__metadata__".__ne__), arrays, max_size=5)

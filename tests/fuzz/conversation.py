@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from tensorferry import TensorferryError
-from tensorferry.transfer.wire import Wire, frame
+from tensorferry.net.wire import Wire, frame
 
 
 def script(*connections):

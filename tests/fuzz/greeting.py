@@ -1,7 +1,7 @@
 """All that a stranger can reach: both halves of the token's proof. Neither may be convinced."""
 
-from tensorferry.transfer import auth
-from tensorferry.transfer.wire import Refusal
+from tensorferry.net import auth
+from tensorferry.net.wire import Refusal
 from tests.fuzz.conversation import Conversation, script
 
 

@@ -4,12 +4,11 @@ from unittest import mock
 
 import numpy as np
 
+from tensorferry.net.reactor import Reactor
+from tensorferry.node.daemon import assemble
 from tensorferry.queue import protocol as queues
-from tensorferry.queue.service import QueueService
 from tensorferry.store import protocol as store
-from tensorferry.store.gateway import Gateway
 from tensorferry.transfer.plan import Pieces
-from tensorferry.transfer.reactor import Reactor
 from tensorferry.transfer.transports.tcp import Read
 from tests.fuzz.conversation import Conversation, script
 from tests.fuzz.endpoint import CHOSEN
@@ -22,6 +21,7 @@ def seeds():
     zero, keys = np.zeros(1, np.int64), ["a", "b"]
     values = [store.Put(1, keys, [b"x", b"y"], 5.0, True), store.Get(2, keys, 0.0, False)]
     looks = [store.Has(3, keys, True), store.List(4, "", "a"), store.Excerpt(5, 2, "a", 0)]
+    looks.append(store.Has(9, [*keys, "c"], True, store.Chain("saved", True)))
     ends = [store.Release(2), store.Delete(6, keys, None), store.Flush(7), store.Stats(8)]
     reserved = [store.Get(1, ["a"], None, True), store.Reserve(2, keys, [64, 40_000])]
     rows = [
@@ -30,18 +30,18 @@ def seeds():
         queues.Admit(3, *QUEUE, 1, 64, 2, True, 0.0),
         store.Put(4, [queues.pack_key("uid", 0)], [b"x" * 64], None, False),
         queues.Append(3, *QUEUE, [queues.Column("f", [2], [64], [1, 1])], None, [7, 7]),
-        queues.Take(5, *QUEUE, queues.Want("t", ("f",), 2), queues.Asker(0, 1), 0.0),
+        queues.Take(5, *QUEUE, queues.BatchSpec("t", ("f",), 2), queues.Requester(0, 1), 0.0),
     ]
-    balanced = queues.Want("u", ("f", "g"), 2, True, 1, 1, "f")
+    balanced = queues.BatchSpec("u", ("f", "g"), 2, True, 1, 1, "f")
     more = [
-        queues.Take(6, *QUEUE, balanced, queues.Asker(0, 1, 0, ("loader", 0)), None),
+        queues.Take(6, *QUEUE, balanced, queues.Requester(0, 1, 0, ("loader", 0)), None),
         queues.Admit(7, *QUEUE, 1, 64, None, False, 0.0),
         store.Put(8, [queues.pack_key("uid", 1)], [b"x" * 64], None, False),
         queues.Append(7, *QUEUE, [queues.Column("g", [2], [64], [1, 1])], [0, 1], None),
         queues.Settle(9, 0, 5, True),
         queues.Finish(10, *QUEUE),
     ]
-    failed = [queues.Settle(6, 0, 5, False, [0]), queues.ListAside(7, *QUEUE, -1)]
+    failed = [queues.Settle(6, 0, 5, False, [0]), queues.ListFailed(7, *QUEUE, -1)]
     failed += [queues.Retry(8, *QUEUE, [0]), queues.Locate(9, *QUEUE, [0], ("f",))]
     failed += [queues.Drop(10, *QUEUE, [1]), queues.Describe(11, *QUEUE), store.Stats(12)]
     moved = [queues.Claim(6, 0, 5, 0), queues.Abandon(6, 0), queues.Destroy(7, *QUEUE)]
@@ -60,8 +60,7 @@ def check(data):
         conversation.callback(reactor.join, 15)
         conversation.callback(reactor.stop)
         with reactor.lock:
-            gateway = Gateway(reactor, 1 << 16, None, lambda: {"queues": service.stats()})
-            service = QueueService(reactor, gateway.service, gateway.contents)
+            gateway, _, stats, _ = assemble(reactor, 1 << 16, None, None)
         try:
             if conversation.begin(lambda wire: gateway.welcome(wire, b"incarnation")):
                 conversation.settle(reactor)
@@ -69,5 +68,4 @@ def check(data):
             with reactor.lock:
                 gateway.disconnect_all()
         with reactor.lock:
-            service.stats()
-            assert 0 <= gateway.stats()["used"] <= 1 << 16
+            assert 0 <= stats.collect()["used"] <= 1 << 16

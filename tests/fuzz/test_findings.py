@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from tensorferry import Corrupt, KVEndpoint, PagedCache, make_ticket
-from tensorferry.kv.messages import Hello
 from tensorferry.store.values import unpack
-from tensorferry.tensors.nodes import BIG_INT, BYTES, COMPLEX, LIST, SCALAR, TENSOR, TEXT
-from tensorferry.transfer.session import Exposed
+from tensorferry.tensors.format import BIG_INT, BYTES, COMPLEX, LIST, SCALAR, TENSOR, TEXT
+from tensorferry.transfer.ends import Exposed
 from tensorferry.transfer.transports.base import PeerRegion
 from tests.fuzz import endpoint
 from tests.fuzz.codec import value_with
@@ -59,22 +58,22 @@ def test_a_signed_ticket_that_is_malformed_is_corrupt(kv, content):
 
 
 _HELLO = endpoint.hello(sends=True)
-_KEYS = _HELLO.geometry.parts["keys"]
+_KEYS = endpoint.GEOMETRY.parts["keys"]
 
 
 def _hello(**changes):
-    return Hello(True, "peer", None, dataclasses.replace(_HELLO.geometry, **changes))
+    return endpoint.hello(True, dataclasses.replace(endpoint.GEOMETRY, **changes))
 
 
 def _keys(**changes):
-    return _hello(parts=_HELLO.geometry.parts | {"keys": _KEYS._replace(**changes)})
+    return _hello(parts=endpoint.GEOMETRY.parts | {"keys": _KEYS._replace(**changes)})
 
 
 _OPENINGS = {
     "no keys": [_hello(parts={"values": _KEYS})],
-    "an unknown tensor": [_hello(parts=_HELLO.geometry.parts | {"other": _KEYS})],
+    "an unknown tensor": [_hello(parts=endpoint.GEOMETRY.parts | {"other": _KEYS})],
     "too few layers": [_keys(layers=_KEYS.layers[:1])],
-    "another width": [_keys(width=1)],
+    "other axes": [_keys(layers=[_KEYS.layers[0]._replace(strides=(1, 1))] * 2)],
     "another dtype": [_keys(dtype="bfloat16")],
     "a huge stride": [_keys(layers=[_KEYS.layers[0]._replace(strides=(2**63, 1, 1, 1))] * 2)],
     "huge blocks": [_hello(layout=dataclasses.replace(endpoint.LAYOUT, block_size=2**63))],
@@ -89,4 +88,4 @@ def test_a_peer_that_describes_an_impossible_cache_is_corrupt(kv, opening):
         Conversation(script([*opening, endpoint.EXPOSED])) as conversation,
         pytest.raises(Corrupt, match=r"described its cache wrongly|malformed message"),
     ):
-        kv._board._answer(conversation.wire)
+        kv._endpoint._connections._answer(conversation.wire)

@@ -6,15 +6,17 @@ import functools
 import msgspec
 
 from tensorferry import Corrupt, KVEndpoint, KVLayout, PagedCache, Unauthorized, make_ticket
-from tensorferry.kv import tickets
-from tensorferry.transfer.auth import Token
+from tensorferry.handoff import tickets
+from tensorferry.net.auth import Token
 
 _TICKET = tickets.Ticket("127.0.0.1:1", b"i" * 16, 1, 0, "request", b"o" * 16)
 
 
 def seeds():
     """A forgery, and contents which `check` signs."""
-    return [tickets.seal(_TICKET, Token("another")).encode(), msgspec.msgpack.encode(_TICKET)]
+    staged = msgspec.structs.replace(_TICKET, absent_layers=b"\x05", layers=3)
+    contents = map(msgspec.msgpack.encode, (_TICKET, staged))
+    return [tickets.seal(_TICKET, Token("another")).encode(), *contents]
 
 
 def signed(content):
@@ -38,7 +40,7 @@ def check(data):
         return
     assert 0 <= ticket.tp_rank < ticket.tp_size
     with KVEndpoint(_cache()) as endpoint:
-        endpoint._board.receiver._reach = lambda *_: None  # Nothing is ever dialled.
+        endpoint._endpoint._connections.reach = lambda *_: None  # Nothing is ever dialled.
         for call in (
             lambda: endpoint.fetch([text], [0], 4).cancel(),
             lambda: endpoint.release([text]),

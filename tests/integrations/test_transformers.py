@@ -77,6 +77,19 @@ def test_a_layer_arrives_while_later_ones_have_yet_to_run(closing):
     assert incoming.wait().nbytes == 2 * 2 * 5 * 2 * 8 * 4
 
 
+def test_a_write_into_a_torch_pool_increments_its_version_counters(closing):
+    model = build(CONFIGS["grouped heads"])
+    layout = layout_of(model, block_size=4)
+    keys, values = ([torch.zeros(8, 4, 2, 8) for _ in range(2)] for _ in range(2))
+    prefixes = PrefixCache(closing(Store()), PagedCache(layout, keys, values), model="m")
+    tokens = torch.arange(8)
+    cache, _ = stored_cache(model, prefixes, tokens, SOURCE)
+    model(tokens[None], cache=cache)
+    before = [tensor._version for tensor in keys + values]
+    save_cache(cache, prefixes, tokens, SOURCE)
+    assert all(t._version > was for t, was in zip(keys + values, before, strict=True))
+
+
 def test_what_a_paged_cache_cannot_carry_is_refused(closing):
     model = build(CONFIGS["grouped heads"])
     prefill, _, link = endpoints(model, closing)
@@ -122,3 +135,12 @@ def test_a_window_that_has_slid_cannot_be_saved(closing):
     model(tokens[None], cache=cache)
     with pytest.raises(LayoutMismatch, match="sliding window"):
         save_cache(cache, prefixes, tokens, SOURCE)
+
+
+def test_a_cache_with_room_to_spare_cannot_be_saved(closing):
+    model = build(CONFIGS["grouped heads"])
+    pool = PagedCache.allocate(layout_of(model, block_size=4), 8)
+    cache, tokens = transformers.StaticCache(model.config, 16), torch.arange(8)
+    model(tokens[None], cache=cache)
+    with pytest.raises(LayoutMismatch):
+        save_cache(cache, PrefixCache(closing(Store()), pool, model="m"), tokens, SOURCE)

@@ -1,115 +1,16 @@
-"""The connector's two halves, with real endpoints and a real store, driven as vLLM drives them."""
+"""The connector's hand-off and prefix cache, and the versions of their weights."""
 
-import dataclasses
-import pickle
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from tensorferry import KVLayout, LayoutMismatch, Missing, PagedCache, Store
-from tensorferry.integrations.vllm import model, settings
-from tensorferry.integrations.vllm.scheduler import Scheduler
-from tensorferry.integrations.vllm.worker import Worker
+from tensorferry import KVEndpoint, Missing, PrefixCache, Store
+from tensorferry.integrations.vllm import lookups, settings, worker
+from tensorferry.integrations.vllm.holds import Holds
+from tensorferry.integrations.vllm.prompts import BlockHashes
+from tests.integrations.vllm_engine import LAYOUT, PROMPT, REMOTE_DECODE, Engine, Pool, request
 from tests.support import eventually
-
-LAYOUT = KVLayout(2, 2, 4, 4, "int32", value_dim=0, encoding="packed")
-PROMPT = list(range(100, 118))
-REMOTE_DECODE = {"do_remote_decode": True}
-
-
-def request(name="r", tokens=PROMPT, params=None, **more):
-    facts = {"lora_request": None, "cache_salt": None, "mm_features": [], "prompt_embeds": None}
-    return SimpleNamespace(
-        request_id=name,
-        all_token_ids=tokens,
-        num_prompt_tokens=len(tokens),
-        num_computed_tokens=0,
-        kv_transfer_params=params,
-        resumable=False,
-        status=SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
-        **facts | more,
-    )
-
-
-class Engine:
-    """A token's keys are its id, plus 1,000 times the head."""
-
-    def __init__(self, tp=1, split=1, **options):
-        config, self.split = settings.parse(options), split
-        layouts = [dataclasses.replace(LAYOUT, tp_size=tp, tp_rank=rank) for rank in range(tp)]
-        self.caches = [PagedCache.allocate(layout, 16) for layout in layouts]
-        self.workers = [Worker(config, "m", cache) for cache in self.caches]
-        cards = [worker.card for worker in self.workers]
-        self.scheduler = Scheduler(config, "m", cards, 4 * split, produces=True, consumes=True)
-        self.table = [5, 1, 3, 7, 0][: -(-5 // split)]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for half in (self.scheduler, *self.workers):
-            half.close()
-
-    def cells(self, count):
-        for rank, cache in enumerate(self.caches):
-            for token in range(count):
-                block, slot = divmod(token, 4 * self.split)
-                for keys in cache.keys:
-                    for head, cell in enumerate(
-                        keys[self.table[block] * self.split + slot // 4, slot % 4]
-                    ):
-                        yield token, 1000 * (head + rank * 2 // len(self.caches)), cell
-
-    def holds(self, start, stop):
-        return all(
-            (cell == (PROMPT[token] + head if token >= start else 0)).all()
-            for token, head, cell in self.cells(stop)
-        )
-
-    def step(self, scheduled=None):
-        orders = pickle.loads(
-            pickle.dumps(self.scheduler.step(scheduled or {}, lambda _: self.table))
-        )
-        for worker in self.workers:
-            worker.start(orders)
-            worker.save(orders)
-
-    def results(self, kind, finished=()):
-        """Waits for each rank to report request r, and says whether any has failed."""
-        found = [[] for _ in self.workers]
-
-        def all_reported():
-            for seen, worker in zip(found, self.workers, strict=True):
-                result = worker.poll(set(finished))
-                seen += [name in result.failed for name in getattr(result, kind)]
-            return all(found)
-
-        eventually(all_reported, 30)
-        assert list(map(len, found)) == [1] * len(found)
-        return "failed" if [True] in found else "done"
-
-    def admit(self, each, computed=0):
-        self.scheduler.add(each)
-        count = self.scheduler.available(each, computed)
-        assert self.scheduler.available(each, computed) == count
-        self.scheduler.allocated(each, self.table, count)
-        return count
-
-    def prefill(self, each):
-        """Returns the parameters for decode. Its workers have not offered yet."""
-        self.admit(each, len(PROMPT) - 1)
-        for token, head, cell in self.cells(len(PROMPT)):
-            cell[:] = PROMPT[token] + head
-        self.step({each.request_id: len(PROMPT)})
-        return self.scheduler.finish(each, self.table)
-
-    def matches(self, **more):
-        self.scheduler.add(each := request("probe", **more))
-        count = self.scheduler.available(each, 0)
-        self.scheduler.finish(each, [])
-        return count
 
 
 @pytest.fixture
@@ -125,74 +26,165 @@ def store(closing):
 @pytest.mark.parametrize(("sizes", "split"), [((1, 1), 1), ((1, 2), 2), ((4, 1), 1), ((2, 4), 1)])
 def test_decode_fetches_what_it_lacks_even_before_the_offer(engine, sizes, split):
     prefill, decode = engine(tp=sizes[0]), engine(tp=sizes[1], split=split)
-    params = prefill.prefill(request(params=REMOTE_DECODE))
-    assert decode.admit(request(params=params), 8) == 9
+    prefill.compute(each := request(params=REMOTE_DECODE))
+    assert decode.admit(request(params=prefill.finish(each)), 8) == 9
     decode.step()
-    prefill.step()
-    assert (decode.results("received"), prefill.results("sent")) == ("done", "done")
+    assert list(prefill.pool.held) == prefill.table[:5]
+    prefill.end_step()
+    assert decode.received() == "done"
+    prefill.settle()
     assert decode.holds(8, 17)
-    assert decode.workers[0].take_figures()["fetches"] == 1
+    assert decode.counters()["fetches"] == 1
+
+
+def test_only_a_window_is_held_and_moved_and_its_first_block_is_whole(engine):
+    prefill, decode = engine(window=6, split=2), engine(window=6, split=2)
+    params = prefill.prefill(request(params=REMOTE_DECODE))
+    assert list(prefill.pool.held) == prefill.table[1:3]
+    decode.table[0] = 0
+    decode.admit(request(params=params))
+    assert decode.received() == "done"
+    assert decode.holds(8, 17)
 
 
 @pytest.mark.parametrize("how", ["aborted", "already held"])
 def test_a_request_that_will_not_fetch_frees_the_offer(engine, how):
     prefill, decode = engine(tp=2, ttl=600), engine(tp=2)
     each = request(params=prefill.prefill(request(params=REMOTE_DECODE)))
-    prefill.step()
     if how == "aborted":
         decode.scheduler.add(each)
-        assert decode.scheduler.finish(each, []) is None
+        assert decode.finish(each) is None
     else:
         assert decode.admit(each, 17) == 0
     decode.step()
-    assert prefill.results("sent") == "done"
+    prefill.settle()
+    assert prefill.counters() == {"offers": 1}
 
 
-def test_an_aborted_prefill_offers_nothing_and_an_unclaimed_offer_expires(engine):
-    prefill, aborted = engine(ttl=0.05), request(params=REMOTE_DECODE)
-    aborted.status.name = "FINISHED_ABORTED"
-    assert prefill.prefill(aborted) is None
-    assert prefill.prefill(request()) is None
-    prefill.prefill(request(params=REMOTE_DECODE))
+@pytest.mark.parametrize(("status", "ttl"), [("FINISHED_ABORTED", 600), ("FINISHED_STOPPED", 0.05)])
+def test_an_offer_that_is_aborted_or_unclaimed_ends(engine, status, ttl):
+    prefill, each = engine(ttl=ttl), request(params=REMOTE_DECODE)
+    each.status.name = status
+    prefill.compute(each)
+    assert (prefill.finish(each) is None) == (status == "FINISHED_ABORTED")
+    prefill.end_step()
+    prefill.settle()
+    assert prefill.counters() == {"offers": 1, "unclaimed_offers": 1}
+
+
+def test_an_offer_is_renewed_while_its_request_runs(engine, monkeypatch):
+    prefill, renewed = engine(), []
+    monkeypatch.setattr(worker, "renew", renewed.append)
+    prefill.compute(request(params=REMOTE_DECODE))
+    prefill.end_step()
+    prefill.scheduler._handoffs._renewed -= 21
     prefill.step()
-    prefill.results("sent")
-    assert prefill.workers[0].take_figures() == {"offers": 1, "unclaimed_offers": 1}
+    assert len(renewed) == 1
+    assert not prefill.scheduler.has_work
 
 
-def test_a_waiting_request_renews_its_offer(engine):
-    decode = engine(ttl=1e-9)
+def test_a_preempted_request_gives_up_its_offer_and_makes_another(engine):
+    prefill, decode = engine(), engine()
+    prefill.compute(each := request(params=REMOTE_DECODE))
+    prefill.end_step()
+    prefill.scheduler.on_preempted(["r"])
+    prefill.settle()
+    prefill.step({"r": len(PROMPT)})
+    decode.admit(request(params=prefill.finish(each)))
+    assert decode.received() == "done"
+
+
+def test_a_hold_lasts_until_every_rank_has_ended_it():
+    holds, outcomes = Holds(pool := Pool(), 2), []
+    name = holds.take([3], outcomes.append)
+    holds.report({name: [False]})
+    assert list(pool.held) == [3]
+    holds.report({name: [True]})
+    assert (list(pool.held), outcomes) == ([], [False])
+
+
+def test_the_rest_of_a_fetched_block_is_zeroed_where_vllm_would_zero_it(engine):
+    prefill, decode = engine(), engine(split=2, needs_zeroing=True)
+    for keys in decode.caches[0].keys:
+        keys[:] = -1
+    decode.admit(request(params=prefill.prefill(request(params=REMOTE_DECODE))))
+    assert decode.received() == "done"
+    assert decode.holds(0, 17)
+    assert all((cell == 0).all() for token, _, cell in decode.cells(24) if token >= 20)
+
+
+def test_every_worker_passes_a_renewal_to_its_endpoint(engine, monkeypatch):
+    renewed = []
+    monkeypatch.setattr(KVEndpoint, "renew", lambda _, tickets: renewed.append(tickets))
+    decode = engine(tp=2, ttl=1e-9)
     decode.scheduler.add(request(params={"do_remote_prefill": True, "tensorferry_tickets": ["t"]}))
-    assert decode.scheduler.step({}, None).renewals == [["t"]]
-
-
-@pytest.mark.parametrize("how", ["aborted", "timed out", "prefill gone"])
-def test_a_fetch_that_cannot_end_is_reported_and_not_tried_again(engine, how):
-    prefill, decode = engine(), engine(timeout=0.05 if how == "timed out" else 600)
-    each = request(params=prefill.prefill(request(params=REMOTE_DECODE)))
-    decode.admit(each)
     decode.step()
+    assert renewed == [["t"], ["t"]]
+
+
+@pytest.mark.parametrize("how", ["aborted", "aborted at once", "timed out", "prefill gone"])
+def test_a_fetch_that_cannot_end_fails_on_every_rank_and_never_writes(engine, how):
+    prefill, decode = engine(), engine(tp=2, timeout=0.05 if how == "timed out" else 600)
+    prefill.compute(offered := request(params=REMOTE_DECODE))
+    decode.admit(each := request(params=prefill.finish(offered)))
+    if how != "aborted at once":
+        decode.step()
     if how == "prefill gone":
         prefill.workers[0].close()
-    assert decode.results("received", ["r"] if how == "aborted" else []) == "failed"
-    assert decode.scheduler.available(each, 0) == 0
+    elif how != "timed out":
+        decode.finish(each)
+    assert decode.received() == "failed"
+    if how in ("timed out", "prefill gone"):
+        assert decode.available(each) == 0
+    if how != "prefill gone":
+        prefill.end_step()  # Only now is the offer made, and vLLM has reused decode's blocks.
+        prefill.settle()
+    assert decode.holds(17, 17)
+
+
+def test_an_engine_that_slept_is_met_afresh(engine):
+    prefill, decode = engine(), engine()
+    stale = prefill.prefill(request(params=REMOTE_DECODE))
+    [rank] = prefill.workers
+    rank.sleep()
+    rank.wake()
+    prefill.scheduler.engine.ranks = [rank.rank_info]
+    prefill.settle()
+    for params, outcome in (
+        (stale, "failed"),
+        (prefill.prefill(request(params=REMOTE_DECODE)), "done"),
+    ):
+        decode.admit(request(params=params))
+        assert decode.received() == outcome
+
+
+def test_each_rank_listens_at_an_address_of_its_own(engine, tmp_path):
+    engine(tp=2, listen=str(tmp_path / "kv.sock"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kv.sock", "kv.sock.1"]
+    for given, third in [
+        (("0.0.0.0:7000", "pod:8000"), ("0.0.0.0:7002", "pod:8002")),
+        (("[::]:7000", "pod"), ("[::]:7002", "pod:0")),
+        (("127.0.0.1:0", None), ("127.0.0.1:0", None)),
+    ]:
+        own = settings.for_rank(settings.Settings(listen=given[0], advertise=given[1]), 2)
+        assert (own.listen, own.advertise) == third
 
 
 @pytest.mark.parametrize("tickets", [["tf1.e30.forged"], [], None, 7, {"a": 1}, [["x"]]])
 def test_forged_tickets_are_a_failed_load(engine, tickets):
     decode, params = engine(), {"do_remote_prefill": True, "tensorferry_tickets": tickets}
     decode.scheduler.add(aborted := request("aborted", PROMPT[1:], params))
-    decode.scheduler.finish(aborted, [])
+    decode.finish(aborted)
     decode.admit(request(params=params))
-    decode.step()
-    assert decode.results("received") == "failed"
+    assert decode.received() == "failed"
 
 
 def image(name, offset=9):
     return [SimpleNamespace(identifier=name, mm_position=SimpleNamespace(offset=offset, length=5))]
 
 
-def adapter(name="a", path="/a"):
-    return SimpleNamespace(lora_name=name, lora_path=path)
+def adapter(name="a", path="/a", number=1, again=False):
+    return SimpleNamespace(lora_name=name, lora_path=path, lora_int_id=number, load_inplace=again)
 
 
 OTHERS = [
@@ -212,11 +204,9 @@ OTHERS = [
 def test_genuine_tickets_serve_only_their_own_prompt(engine):
     prefill, decode = engine(), engine()
     params = prefill.prefill(request(params=REMOTE_DECODE))
-    prefill.step()
     for other in [*OTHERS, {"tokens": [*PROMPT[:-1], 0]}, {}]:
         decode.admit(request(params=params, **other))
-        decode.step()
-        assert decode.results("received") == ("failed" if other else "done")
+        assert decode.received() == ("failed" if other else "done")
         assert decode.holds(0 if not other else 17, 17)
     assert decode.admit(request("another sample", params=params)) == 0
 
@@ -234,24 +224,100 @@ def test_a_stored_prefix_is_loaded_once_and_its_eviction_is_reported(engine, sto
     engine(tp=2, store=store.address).prefill(request())
     second = engine(tp=2, split=2, store=store.address)
     assert second.admit(each := request(), 8) == 8
-    second.step()
-    assert second.results("received") == "done"
+    assert second.received() == "done"
     assert second.holds(8, 16)
-    assert second.scheduler.available(each, 0) == 0
+    assert second.available(each) == 0
     second.admit(request())
     store.delete(store.keys()[0])
-    second.step()
-    assert second.results("received") == "failed"
+    assert second.received() == "failed"
 
 
-def test_each_chunk_saves_the_blocks_that_it_completes(engine, store):
-    one, each, counts = engine(store=store.address), request(), []
+def test_chunks_are_saved_as_they_are_computed_and_a_reply_when_it_ends(engine, store):
+    one, each, counts = engine(store=store.address), request(tokens=list(PROMPT)), []
     one.admit(each)
-    for chunk in (3, 7, 8, 1, 1):
+    for chunk in (3, 7, 8, *[1] * 7):
         one.step({"r": chunk})
         each.num_computed_tokens += chunk
+        each.all_token_ids += [7] * (each.num_computed_tokens >= len(PROMPT))
+        each.num_tokens = len(each.all_token_ids)
+        one.settle()
         counts.append(len(store.keys()))
-    assert counts == [0, 2, 4, 4, 4]
+    assert counts == [0, 2, *[4] * 8]
+    one.finish(each)
+    one.settle()
+    assert one.matches(tokens=[*each.all_token_ids, 1, 2, 3]) == 24
+
+
+@pytest.mark.parametrize("loader", ["this connector", "another"])
+def test_a_request_that_is_aborted_during_its_load_saves_nothing(engine, store, loader):
+    one, tickets = (
+        engine(store=store.address),
+        {"do_remote_prefill": True, "tensorferry_tickets": []},
+    )
+    one.admit(each := request(params=tickets if loader == "this connector" else None))
+    each.num_computed_tokens = 17  # As vLLM counts them, before they have come.
+    one.finish(each)
+    one.settle()
+    assert store.keys() == []
+
+
+def test_a_window_whose_blocks_were_freed_is_not_saved(engine, store):
+    one = engine(store=store.address, window=6)
+    one.table[2] = 0
+    one.prefill(request())
+    assert (store.keys(), one.counters()) == ([], {})
+
+
+def test_a_hit_ends_with_one_of_vllms_blocks(engine, store):
+    engine(store=store.address).prefill(request())
+    assert engine(store=store.address, split=2).matches(tokens=PROMPT[:14]) == 8
+    store.delete(max(store.keys(), key=lambda key: store.get(key)[1].view("i4")[0]))
+    assert engine(store=store.address, split=2).matches() == 8
+
+
+def test_a_waiting_request_learns_of_blocks_that_were_stored_meanwhile(engine, store, monkeypatch):
+    one, each = engine(store=store.address), request()
+    one.scheduler.add(each)
+    assert one.available(each) == 0
+    engine(store=store.address).prefill(request())
+    monkeypatch.setattr(lookups, "_FRESH_SECONDS", 0)
+    eventually(lambda: one.scheduler.available(each, 0) == 16)
+
+
+def test_a_request_that_outlives_a_reset_is_saved_under_the_new_version(engine, store):
+    store.set("version", 1)
+    one, each = engine(store=store.address, version_key="version"), request()
+    one.compute(each)
+    one.end_step()
+    one.settle()
+    store.set("version", 2)
+    one.scheduler.reset(is_clean=True)
+    one.step({"r": len(PROMPT)})
+    one.settle()
+    assert one.matches() == 16
+
+
+def test_a_window_is_saved_at_the_prompts_end_and_where_it_leaves_a_shared_prefix(engine, store):
+    one, each = engine(store=store.address, window=3), request()
+    each.shared_prefix_boundary = 9
+    one.prefill(each)
+    found = [one.matches(tokens=[*PROMPT[:same], 0, 0]) for same in (4, 8, 12, 16)]
+    assert (found, len(store.keys())) == ([0, 8, 8, 16], 2)
+
+
+def test_a_model_with_one_kind_of_layer_keeps_its_released_keys(engine, store):
+    engine(store=store.address).prefill(request())
+    hashes = BlockHashes(request(), 4, 0).up_to(16)
+    assert PrefixCache(store, LAYOUT, model="m").match(hashes=hashes) == 16
+    assert [each[:4].hex() for each in hashes] == ["43319f1b", "1054441b", "fea2642d", "21317887"]
+
+
+def test_a_drafters_block_is_keyed_by_the_tokens_and_media_that_it_looks_ahead_to():
+    def first(lookahead, **more):
+        return BlockHashes(request(**more), 4, lookahead).up_to(4)
+
+    for change in {"tokens": [*PROMPT[:4], 0]}, {"mm_features": image("cat", 4)}:
+        assert (first(0) == first(0, **change), first(1) == first(1, **change)) == (True, False)
 
 
 def test_after_a_reset_an_engine_shares_only_a_newly_named_version(engine, store):
@@ -268,19 +334,66 @@ def test_after_a_reset_an_engine_shares_only_a_newly_named_version(engine, store
     for each in (a, b, busy):
         each.scheduler.reset(is_clean=each is not busy)
     a.admit(request(params=busy.prefill(request(params=REMOTE_DECODE))))
-    busy.step()
-    a.step()
-    assert (a.results("received"), a.matches()) == ("failed", 0)
+    assert (a.received(), a.matches()) == ("failed", 0)
     b.prefill(request())
     assert a.matches() == 16
 
 
-def test_a_dead_node_costs_only_hits(engine, store):
-    one = engine(store=store.address)
-    store.close()
+def test_an_update_with_no_reset_turns_the_prefix_cache_off_until_one(engine, store):
+    store.set("version", 1)
+    updated, other = (engine(store=store.address, version_key="version") for _ in range(2))
+    updated.prefill(request())
+    updated.scheduler.versions.update_weights()
+    updated.prefill(request(cache_salt="new"))
+    assert (updated.matches(), other.matches(), other.matches(cache_salt="new")) == (0, 16, 0)
+    updated.scheduler.reset(is_clean=False)
+    updated.prefill(request())
+    assert updated.matches() == 0
+    store.set("version", 2)
+    for each in (updated, other):
+        each.scheduler.reset(is_clean=True)
+    updated.prefill(request())
+    assert other.matches() == 16
+
+
+@pytest.mark.parametrize(
+    ("between", "stored"), [(None, 16), ("request", 0), ("version", 0), ("deletion", 0)]
+)
+def test_a_reset_just_before_an_update_counts_for_it(engine, store, between, stored):
+    store.set("version", 1)
+    one = engine(store=store.address, version_key="version")
+    store.set("version", 2)
+    one.scheduler.reset(is_clean=True)
+    if between == "request":
+        one.prefill(request())
+    elif between == "version":
+        store.set("version", 3)
+    elif between == "deletion":
+        store.delete("version")
+    one.scheduler.versions.update_weights()
     one.prefill(request())
-    assert one.matches() == 0
-    assert one.workers[0].take_figures() == {"failed_saves": 1}
+    assert one.matches() == stored
+
+
+@pytest.mark.parametrize("how", ["loaded", "new id", "in place"])
+@pytest.mark.parametrize(("files", "stored"), [("same", 16), ("changed", 0), ("unseen", 0)])
+def test_a_replaced_adapter_does_not_get_the_old_ones_blocks(
+    engine, store, tmp_path, how, files, stored
+):
+    one, path = engine(store=store.address), "org/adapter" if files == "unseen" else str(tmp_path)
+    (weights := tmp_path / "adapter_model.safetensors").write_text("old")
+    for _ in range(2):  # Each API server loads it.
+        one.scheduler.versions.load_adapter(adapter(path=path))
+    for each in (adapter(path=path), None):
+        one.prefill(request(lora_request=each))
+        assert one.matches(lora_request=each) == 16
+    if files == "changed":
+        weights.write_text("newer")
+    new = adapter(path=path, number=2 if how == "new id" else 1, again=how != "new id")
+    if how == "loaded":
+        one.scheduler.versions.load_adapter(new)
+        new.load_inplace = False
+    assert (one.matches(lora_request=new), one.matches()) == (stored, 16)
 
 
 @pytest.mark.parametrize(
@@ -292,71 +405,6 @@ def test_bad_settings_are_named(options, message):
         settings.parse(options)
 
 
-def configs(
-    kind="AttentionSpec", manager="FullAttentionManager", groups=1, stages=1, causal=True, **more
-):
-    facts = {"tokens_per_state": 1, "cache_role": None, "num_head_slots": None}
-    facts |= {"num_kv_heads": 1, "page_size_bytes": 64, "dtype": "half"}
-    specs = [type("AttentionSpec", (), facts)(), type(kind, (), facts | more)()]
-    group = SimpleNamespace(
-        manager_cls=type(manager, (), {}),
-        kv_cache_specs=dict(enumerate(specs)),
-        distinct_specs=specs,
-    )
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(
-            model="m",
-            use_mla=False,
-            get_total_num_kv_heads=lambda: 4,
-            is_prefix_caching_supported=causal,
-        ),
-        cache_config=SimpleNamespace(cache_dtype="auto"),
-        parallel_config=SimpleNamespace(
-            tensor_parallel_size=2,
-            pipeline_parallel_size=stages,
-            decode_context_parallel_size=1,
-            prefill_context_parallel_size=1,
-        ),
-    )
-    return config, SimpleNamespace(kv_cache_groups=[group] * groups)
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"stages": 2}, "pipeline parallelism"),
-        ({"causal": False}, "cached prefix"),
-        ({"groups": 2}, "2 kinds of KV cache"),
-        ({"manager": "SlidingWindowManager"}, "SlidingWindowManager"),
-        ({"kind": "MambaSpec"}, "MambaSpec"),
-        ({"tokens_per_state": 4}, "compressed"),
-        ({"num_head_slots": 2}, "packs several heads"),
-        ({"page_size_bytes": 32}, "do not all cache alike"),
-    ],
-)
-def test_a_model_that_cannot_be_served_is_refused(change, reason):
-    model.check(*configs())
-    with pytest.raises(LayoutMismatch, match=reason):
-        model.check(*configs(**change))
-
-
-@pytest.mark.parametrize(("rope", "identities"), [("default", 1), ("longrope", 2)])
-def test_the_longest_context_counts_where_it_changes_the_keys(rope, identities):
-    text = SimpleNamespace(rope_parameters={"rope_type": rope})
-    facts = {"model": "m", "revision": None, "dtype": "half", "quantization": None}
-    models = (SimpleNamespace(**facts, hf_text_config=text, max_model_len=n) for n in (4096, 8192))
-    found = {model.identity(SimpleNamespace(model_config=each), None) for each in models}
-    assert len(found) == identities
-
-
-def test_the_layout_follows_the_engines_tensors():
-    config, tensors = configs()[0], [torch.zeros(5, 2, 8, 6)]
-    cache = model.paged_cache(config, tensors, 1, ["FLASH_ATTN"], "v1")
-    assert cache.layout == KVLayout(
-        1, 4, 6, 8, np.float32, tp_size=2, tp_rank=1, value_dim=0, encoding="v1 auto FLASH_ATTN"
-    )
-    assert "tp2" in model.paged_cache(config, tensors, 1, ["UNKNOWN"], "v1").layout.encoding
-    config.model_config.use_mla = True
-    assert model.paged_cache(config, [tensors[0][:, :1]], 1, ["MLA"], "v1").layout.kv_heads == 1
-    with pytest.raises(LayoutMismatch, match="not its share"):
-        model.paged_cache(config, tensors, 1, ["MLA"], "v1")
+def test_settings_work_as_a_template_writes_them():
+    written = {"ttl": "90", "timeout": "2.5", "store": " ", "version_key": "", "transport": ""}
+    assert settings.parse(written) == settings.Settings(ttl=90, timeout=2.5)

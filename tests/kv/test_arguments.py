@@ -2,13 +2,14 @@
 
 import dataclasses
 import importlib
+import multiprocessing
 
 import numpy as np
 import pytest
 
 from tensorferry import KVEndpoint, KVLayout, PagedCache, Unavailable
 from tensorferry.tensors.bits import to_numpy
-from tests.kv.sides import LAYOUT, join
+from tests.handoff.sides import LAYOUT, join
 from tests.support import FRAMEWORKS, facts, random_bits
 
 SHAPE = (4, 6, 4, 4, 8)
@@ -139,3 +140,35 @@ def test_other_wrong_arguments_are_named(here):
         PagedCache.allocate(LAYOUT, 1, device="npu:0")
     with pytest.raises(Unavailable, match="RDMA"):
         here(endpoint={"nics": ["mlx5_0"]})
+
+
+@pytest.mark.parametrize("advertise", ["127.0.0.1 ", "localhost\n", "", "0.0.0.0"])
+def test_a_padded_empty_or_wildcard_advertise_gives_an_address_that_works(closing, advertise):
+    source, destination = (PagedCache.allocate(LAYOUT, 1) for _ in "ab")
+    source.keys[0][...] = 7
+    prefill = closing(KVEndpoint(source, listen=" 127.0.0.1:0\n", advertise=advertise))
+    assert prefill.address.rpartition(":")[0] in ("127.0.0.1", "localhost")
+    closing(KVEndpoint(destination)).fetch([prefill.offer("r", [0], 4).ticket], [0], 4).wait()
+    assert (destination.keys[0] == 7).all()
+
+
+@pytest.mark.parametrize(
+    "option", [{"listen": ""}, {"listen": 7001}, {"advertise": "a b"}, {"nics": 0}], ids=str
+)
+def test_an_endpoints_wrong_address_is_named(option):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(option))} must be"):
+        KVEndpoint(PagedCache.allocate(LAYOUT, 1), **option)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_endpoint_advertises_the_same_host(closing):
+    endpoint = closing(KVEndpoint(PagedCache.allocate(LAYOUT, 1), advertise="localhost"))
+    context = multiprocessing.get_context("fork")
+    ours, theirs = map(closing, context.Pipe())
+    child = context.Process(target=lambda: theirs.send(endpoint.address), daemon=True)
+    child.start()
+    assert ours.poll(30)
+    address = ours.recv()
+    child.join(30)
+    assert address.startswith("localhost:")
+    assert address != endpoint.address

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tensorferry import KVLayout, LayoutMismatch, PagedCache, PrefixCache, Store, StoreFull
-from tests.kv.sides import LAYOUT, Spec, model_cache, place, pool
+from tests.handoff.sides import LAYOUT, Spec, model_cache, place, pool
 
 TOKENS = list(range(100, 122))  # Five whole blocks, and two tokens.
 SOURCE, DESTINATION = [7, 2, 3, 9, 0, 1], [4, 11, 1, 5, 6, 8]

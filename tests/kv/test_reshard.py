@@ -8,7 +8,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tensorferry import KVLayout, LayoutMismatch
-from tests.kv.sides import DESTINATION, LAYOUT, SOURCE, TOKENS, Host, Side, Spec, hand_over, join
+from tests.handoff.sides import (
+    DESTINATION,
+    LAYOUT,
+    SOURCE,
+    TOKENS,
+    Host,
+    Side,
+    Spec,
+    hand_over,
+    join,
+)
 
 replace = dataclasses.replace
 

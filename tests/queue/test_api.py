@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tensorferry import Aborted, Corrupt, Finished, Missing, Queue, Sampler, Timeout
-from tests.queue.workers import figures, take, waiting_take
+from tests.queue.workers import depth_and_in_flight, take, waiting_take
 from tests.support import eventually
 
 
 def packs(store, queue):
-    return store.keys(f".queue/{queue._link.handle.uid}/")
+    return store.keys(f".queue/{queue._opened.handle.uid}/")
 
 
 def test_each_task_gets_each_row_once_its_fields_are_there(make, store):
@@ -25,7 +25,7 @@ def test_each_task_gets_each_row_once_its_fields_are_there(make, store):
         assert queue.put({"reward": [2.0, 3.0]}, rows=rows[1:]) == rows[1:]
     with take(queue, 2, ["answer", "reward"], "update") as batch:
         assert dict(batch) == {"answer": ["bb", "ccc"], "reward": [2.0, 3.0]}
-    assert (queue.stats()["rows"], figures(queue, "update")) == (1, (1, 0))
+    assert (queue.stats()["rows"], depth_and_in_flight(queue, "update")) == (1, (1, 0))
     take(queue, 1, [], "update").ack()
     assert (queue.stats()["bytes"], packs(store, queue)) == (0, [])
     assert queue.put({"answer": ["d"]})[0] > max(rows)
@@ -41,12 +41,12 @@ def test_rows_return_first_after_an_exception_a_release_or_a_close(queue, store)
         batch.ack()
     with Queue(store, queue.name) as other:
         assert take(other, 2).rows == rows[:2]
-        assert figures(queue) == (2, 2)
+        assert depth_and_in_flight(queue) == (2, 2)
     with pytest.raises(ValueError, match="closed"):
         other.stats()
     with take(queue, 4) as batch:
         batch.ack()
-    assert (batch.rows, figures(queue)) == (rows, (0, 0))
+    assert (batch.rows, depth_and_in_flight(queue)) == (rows, (0, 0))
 
 
 def test_a_field_written_again_replaces_the_first(queue, store):
@@ -67,10 +67,24 @@ def test_a_row_that_keeps_failing_is_set_aside_with_its_group_for_all_tasks(make
     assert queue.get(queue.failed(), ["x"]) == {"x": ["a", "d"]}
     queue.finish()
     for task in ("t", "later"):
-        assert [batch["x"] for batch in queue.batches(task, ["x"], timeout=0)] == [["b", "c"]]
+        with pytest.warns(RuntimeWarning, match="2 rows .* max_tries=3 in task 't'") as caught:
+            assert [batch["x"] for batch in queue.batches(task, ["x"], timeout=0)] == [["b", "c"]]
+        assert [warning.filename for warning in caught] == [__file__]
     queue.retry(rows[:1])
     take(queue, 2).release()
     assert (queue.failed(), take(queue, 2)["x"]) == ([], ["a", "d"])
+
+
+def test_an_async_loop_warns_of_rows_that_were_set_aside(make):
+    async def consume():
+        return [batch["x"] async for batch in queue.aio.batches("t", ["x"], timeout=30)]
+
+    queue = make(max_tries=1)
+    queue.put({"x": [0, 1]})
+    queue.finish()
+    take(queue, 1).release()
+    with pytest.warns(RuntimeWarning, match=f"'{queue.name}'.* 1 row was set aside"):
+        assert asyncio.run(consume()) == [[1]]
 
 
 def test_five_tries_are_the_default(queue):
@@ -127,13 +141,13 @@ def test_batches_acknowledges_on_the_next_request_and_releases_on_leaving(queue)
     queue.finish()
     for batch in queue.batches("t", ["x"], size=2, timeout=0):
         if batch["x"] == [2, 3]:
-            assert (queue.stats()["rows"], figures(queue)) == (3, (1, 2))
+            assert (queue.stats()["rows"], depth_and_in_flight(queue)) == (3, (1, 2))
             break
     batches = queue.batches("t", ["x"], size=2, timeout=0)
     assert next(batches)["x"] == [2, 3]
     batches.close()
     kept = list(queue.batches("t", ["x"], size=2, ack=False, timeout=0))
-    assert ([batch["x"] for batch in kept], figures(queue)) == ([[2, 3], [4]], (0, 3))
+    assert ([batch["x"] for batch in kept], depth_and_in_flight(queue)) == ([[2, 3], [4]], (0, 3))
 
 
 def test_a_waiting_consumer_holds_up_nobody_and_hears_of_rows_a_close_or_a_deletion(queue, store):
@@ -198,7 +212,7 @@ def test_bad_input_is_refused_whole(make, store):
     ]:
         with pytest.raises(kind, match=match):
             call()
-    assert (packs(store, queue), figures(queue)) == (before, (2, 0))
+    assert (packs(store, queue), depth_and_in_flight(queue)) == (before, (2, 0))
 
 
 def test_a_later_opener_may_give_the_options_that_the_first_left_out(queue, store):
@@ -260,11 +274,13 @@ def test_a_cancelled_take_takes_no_rows_and_counts_no_try(make):
         await queue.aio.take("t", ["x"], size=1)
         taking = asyncio.ensure_future(queue.aio.take("t", ["x"], size=2))
         await asyncio.sleep(0)
-        eventually(lambda: figures(queue) == (0, 3), 30)  # The loop has yet to read the answer.
+        eventually(
+            lambda: depth_and_in_flight(queue) == (0, 3), 30
+        )  # The loop has yet to read the answer.
         taking.cancel()
         await asyncio.wait([taking])
         await queue.aio.finish()
         return [batch["x"] async for batch in queue.aio.batches("t", ["x"], timeout=30)]
 
     assert asyncio.run(main()) == [[1, 2]]
-    assert (queue.failed(), figures(queue)) == ([], (0, 1))
+    assert (queue.failed(), depth_and_in_flight(queue)) == ([], (0, 1))

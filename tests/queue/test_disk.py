@@ -1,6 +1,7 @@
 import pathlib
 import shutil
 import sqlite3
+import time
 
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ from tensorferry import (
     Finished,
     Missing,
     Queue,
+    Sampler,
     Store,
     StoreFull,
     Unavailable,
 )
-from tests.queue.workers import figures, payload, take
+from tests.queue.workers import depth_and_in_flight, payload, take
 from tests.support import eventually
 
 FIXTURE = pathlib.Path(__file__).parent / "fixtures/format-1"
@@ -75,7 +77,11 @@ def test_rows_fields_and_acks_from_before_a_flush_survive_a_kill(restartable):
         held.ack()
     with pytest.raises(Missing, match="restarted"):
         lost.put({"x": [0]})
-    assert (figures(queue), figures(queue, "u"), queue.failed()) == ((393, 0), (395, 0), rows[4:6])
+    assert (depth_and_in_flight(queue), depth_and_in_flight(queue, "u"), queue.failed()) == (
+        (393, 0),
+        (395, 0),
+        rows[4:6],
+    )
     assert take(queue, 1, ["y"], "u")["y"] == ["late"]
     take(queue, 2).release()
     assert queue.failed() == rows[4:8]
@@ -87,7 +93,7 @@ def test_rows_fields_and_acks_from_before_a_flush_survive_a_kill(restartable):
 
 
 @pytest.mark.parametrize("transport", ["shm"])
-def test_changes_after_the_flush_take_no_flushed_field_with_them(restartable):
+def test_an_ack_that_survives_a_kill_has_the_earlier_changes_with_it(restartable):
     store, restart = restartable
     queue, deleted = (Queue(store, name, tasks=["t"]) for name in ("q", "deleted"))
     deleted.put({"x": [0]})
@@ -104,11 +110,50 @@ def test_changes_after_the_flush_take_no_flushed_field_with_them(restartable):
         issued += queue.put({"x": [0]})
         restart()
     assert (list(store.stats()["queues"]), len(store.keys())) == (["q"], 1)
-    assert (queue.get(rows, ["x"]), figures(queue)) == ({"x": ["flushed"]}, (1, 0))
-    queue.put({"x": ["replaced"]}, rows=rows)
+    assert (queue.get(rows, ["x"]), depth_and_in_flight(queue)) == ({"x": ["replaced"]}, (1, 0))
+    queue.put({"x": ["again"]}, rows=rows)
     store.flush()
     assert len(store.keys()) == 1
     assert issued[0] < issued[1] < queue.put({"x": [0]})[0]
+
+
+@pytest.mark.parametrize("transport", ["shm"])
+@pytest.mark.parametrize("ballast", [1, 200_000])
+def test_a_batch_that_moves_between_queues_is_in_one_of_them_after_a_kill(restartable, ballast):
+    """With little else unsaved the node commits by itself, and with much it does not."""
+    store, restart = restartable
+    first, second = (Queue(store, name, tasks=["t"]) for name in "ab")
+    first.put({"x": [payload(0), payload(1)]})
+    store.flush()
+    store.set("ballast", np.ones(ballast))
+    with take(first, 2) as batch:
+        second.put({"x": batch["x"]})
+    time.sleep(1.3)  # The node frees disk space a second after a deletion.
+    restart()
+    [home] = [queue for queue in (first, second) if depth_and_in_flight(queue) == (2, 0)]
+    assert all(map(np.array_equal, take(home, 2)["x"], map(payload, range(2))))
+    assert ("ballast" in store) == (home is second)
+
+
+@pytest.mark.parametrize("transport", ["shm"])
+def test_ranks_start_level_after_a_kill_and_no_task_waits_for_a_row_that_was_left_out(restartable):
+    store, restart = restartable
+    queue = Queue(store, "q", tasks=["t", "later"])
+    queue.put({"x": range(5)})
+    queue.finish()
+    ranks = [Queue(store, "q") for _ in range(2)]
+
+    def drain(rank):
+        sampler, seen = Sampler(dp_size=2, dp_rank=rank, drop_last=True), []
+        for batch in ranks[rank].batches("t", ["x"], size=1, timeout=0, sampler=sampler):
+            seen += queue.put({"y": batch["x"]}, rows=batch.rows)
+        return seen
+
+    assert drain(0) == [0, 2]
+    store.flush()
+    restart()
+    assert (drain(1), drain(0)) == ([1, 3], [0, 2])
+    assert (take(queue, 8, ["y"], "later")["y"], queue.failed()) == ([0, 1, 2, 3], [4])
 
 
 def test_what_a_failed_flush_missed_is_saved_by_a_clean_stop(tmp_path, embedded):
@@ -125,8 +170,9 @@ def test_what_a_failed_flush_missed_is_saved_by_a_clean_stop(tmp_path, embedded)
 
 def test_format_1_still_opens(tmp_path, embedded):
     shutil.copytree(FIXTURE, tmp_path / "d")
+    Store(dir=tmp_path / "d").close()  # Once it has been migrated, it is the same.
     queue = Queue(embedded(dir=tmp_path / "d"), "train", tasks=["reward", "update"], group_size=2)
-    assert (queue.failed(), figures(queue, "reward")) == ([2, 3], (0, 0))
+    assert (queue.failed(), depth_and_in_flight(queue, "reward")) == ([2, 3], (0, 0))
     with take(queue, 4, ["tokens", "answer", "reward"], "update", groups=True) as batch:
         assert (batch.rows, batch.groups) == ([0, 1], ["a", "a"])
         assert [tokens.tolist() for tokens in batch["tokens"]] == [[0], [0, 1]]

@@ -8,7 +8,7 @@ import pytest
 from tensorferry import Aborted, Queue, Store
 from tensorferry.queue import protocol
 from tensorferry.store.client import run_on
-from tests.queue.workers import Crew, Worker, figures, take
+from tests.queue.workers import Crew, Worker, depth_and_in_flight, take
 from tests.support import eventually
 
 
@@ -26,7 +26,7 @@ def test_a_forked_child_leaves_its_parents_batch_alone(queue, store, spawn, tran
     worker = spawn(Worker, store.address, queue.name, transport)
     worker.call("hold", "t", ["x"], 1)
     worker.call("fork_and_exit")
-    assert figures(queue) == (1, 1)
+    assert depth_and_in_flight(queue) == (1, 1)
     worker.call("ack")
     assert (take(queue, 1)["x"], queue.stats()["rows"]) == (["child"], 1)
 
@@ -42,16 +42,16 @@ def test_closing_the_store_returns_rows_although_their_views_live(queue, store, 
 def test_an_ack_after_the_hold_was_lost_fails_and_the_queue_works_on(queue):
     queue.put({"x": [0]})
     stale = take(queue, 1)
-    queue._link._local().hold.line.interrupt()
+    queue._opened._holder.current.connection.wire.interrupt()
     batch = queue.take("t", ["x"], size=1, timeout=30)
     with pytest.raises(Aborted, match="delivered again"):
         stale.ack()
-    assert (batch.rows, figures(queue)) == (stale.rows, (0, 1))
+    assert (batch.rows, depth_and_in_flight(queue)) == (stale.rows, (0, 1))
 
 
 def test_a_put_that_is_cut_off_leaves_nothing(make, store, transport):
     queue = make(max_bytes=1000)
-    name, uid, _ = queue._link.handle
+    name, uid, _ = queue._opened.handle
 
     def admit(_):
         return (yield protocol.Admit(1 << 60, name, uid, 1, 1000, 1, False, 0)).numbers[0]

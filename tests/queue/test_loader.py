@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tensorferry import Queue, Sampler
-from tests.queue.workers import figures
+from tests.queue.workers import depth_and_in_flight, take
 from tests.support import eventually
 
 pytestmark = [
@@ -39,7 +39,7 @@ def test_only_the_trainer_acknowledges(queue, start):
     batches = list(loader(queue, 2, multiprocessing_context=start))
     assert [n for batch in batches for n in batch["n"]] == list(range(20))
     assert batches[-1]["x"][-1].tolist() == list(range(19))
-    assert figures(queue) == (0, 20)  # Although the workers have gone.
+    assert depth_and_in_flight(queue) == (0, 20)  # Although the workers have gone.
     for batch in batches:
         batch.ack()
     assert queue.stats()["rows"] == 0
@@ -58,7 +58,7 @@ def test_prefetched_rows_return_when_a_loop_is_left_and_count_no_try(make, persi
             break
     del batches
     gc.collect()
-    eventually(lambda: figures(queue) == (54, 0), 30)
+    eventually(lambda: depth_and_in_flight(queue) == (54, 0), 30)
     rest = queue.take("t", ["n"], timeout=0)["n"]
     assert sorted(seen + rest) == list(range(60))
 
@@ -77,6 +77,18 @@ def test_ranks_and_replicas_with_workers_agree_on_each_step(queue, store):
     assert queue.stats()["rows"] == 0
 
 
+@pytest.mark.parametrize("transport", ["shm"])
+@pytest.mark.filterwarnings("error:.*set aside")  # Which is how a worker's warning gets here.
+def test_one_of_a_loaders_workers_warns_of_rows_that_were_set_aside(make):
+    queue = make(max_tries=1)
+    put(queue, 2)
+    take(queue, 2).release()
+    batches = iter(loader(queue, 2))
+    with pytest.raises(RuntimeWarning, match=r"2 rows were set aside .* max_tries=1"):
+        next(batches)
+    assert list(batches) == []
+
+
 def acknowledge(batch):
     batch.ack()
 
@@ -88,7 +100,7 @@ def test_a_worker_that_acknowledges_and_a_trainer_that_forgets_are_told(queue):
     with pytest.raises(ValueError, match="cannot acknowledge"):
         next(batches)
     assert list(batches) == []
-    eventually(lambda: figures(queue) == (1, 0), 30)
+    eventually(lambda: depth_and_in_flight(queue) == (1, 0), 30)
     with pytest.warns(RuntimeWarning, match="batch.ack"):
         assert list(map(len, loader(queue, 1))) == [1]
-    assert figures(queue) == (0, 1)
+    assert depth_and_in_flight(queue) == (0, 1)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorferry import Finished, Queue, Sampler, Timeout
-from tests.queue.workers import figures, take, waiting_take
+from tests.queue.workers import depth_and_in_flight, take, waiting_take
 
 pytestmark = pytest.mark.parametrize("transport", ["shm"])
 
@@ -32,7 +32,8 @@ def test_a_group_with_a_gap_takes_a_new_row_or_is_set_aside_at_the_end(make):
     queue.put({"x": [4]}, groups=[1])
     queue.finish()
     batches = queue.batches("t", ["x"], timeout=0, sampler=Sampler(groups=True))
-    assert ([batch["x"] for batch in batches], queue.failed()) == ([[3, 4]], rows[1:2])
+    with pytest.warns(RuntimeWarning, match="1 had an incomplete group"):
+        assert ([batch["x"] for batch in batches], queue.failed()) == ([[3, 4]], rows[1:2])
     assert take(queue, 3, task="other")["x"] == [1, 3, 4]
 
 
@@ -63,13 +64,16 @@ def test_rows_that_an_earlier_task_left_out_do_not_hold_up_a_later_one(store):
         queue.put({"reward": batch["x"]}, rows=batch.rows)
     assert waiting.result(30)["reward"] == [0, 1]
     assert list(queue.failed()) == [rows[2]]
+    waiting.result().ack()
+    with pytest.warns(RuntimeWarning, match="1 lacked a field, since another task's drop_last"):
+        assert list(queue.batches("update", ["reward"], timeout=0)) == []
     queue.delete()
 
 
 def test_no_rank_starts_a_step_that_is_not_there_for_all(queue):
     queue.put({"x": range(3)})
     waiting = waiting_take(queue, "t", ["x"], size=2, sampler=Sampler(dp_size=2, dp_rank=1))
-    assert figures(queue) == (3, 0)
+    assert depth_and_in_flight(queue) == (3, 0)
     queue.put({"x": [3]})
     assert (waiting.result(30)["x"], take(queue, 2, dp_size=2)["x"]) == ([2, 3], [0, 1])
 
@@ -118,3 +122,31 @@ def test_whole_groups_are_balanced_by_length(make, form):
     queue.put({"x": lengths, "tokens": list(map(form, lengths))}, groups=np.arange(8) // 2)
     ranks = [take(queue, 4, groups=True, dp_size=2, dp_rank=r, balance_by="tokens") for r in (0, 1)]
     assert [(sum(b["x"]), b.groups) for b in ranks] == [(110, [0, 0, 3, 3]), (110, [1, 1, 2, 2])]
+
+
+def test_a_row_that_was_left_out_is_delivered_if_another_task_then_writes_its_field(make):
+    queue = make(["reward", "reference", "update"])
+    rows = queue.put({"x": range(2)})
+    queue.finish()
+    with pytest.raises(Finished):
+        take(queue, 8, task="reward", drop_last=True)
+    with pytest.raises(Timeout):
+        take(queue, 2, ["logprobs"], task="update")
+    for batch in queue.batches("reference", ["x"], size=2, timeout=0):
+        queue.put({"logprobs": batch["x"]}, rows=batch.rows)
+    assert queue.failed() == []
+    assert take(queue, 2, ["logprobs"], task="update").rows == rows
+
+
+def test_a_waiting_take_goes_on_when_another_sets_aside_the_row_that_held_it_up(make):
+    queue = make(["reward", "advantage", "update"])
+    rewarded = queue.put({"x": [0, 1], "reward": [0, 1]})
+    unrewarded = queue.put({"x": [2]})
+    first = waiting_take(queue, "advantage", ["reward"], size=8)
+    second = waiting_take(queue, "update", ["advantage"], size=8)
+    queue.finish()
+    with pytest.raises(Finished):
+        take(queue, 8, task="reward", drop_last=True)
+    with first.result(20) as batch:  # Well before the take's own timeout, which tries again.
+        queue.put({"advantage": batch["reward"]}, rows=batch.rows)
+    assert (second.result(20).rows, queue.failed()) == (rewarded, unrewarded)

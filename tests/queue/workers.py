@@ -20,7 +20,7 @@ def take(queue, size, fields=("x",), task="t", **sampling):
     return queue.take(task, fields, size=size, timeout=0, sampler=Sampler(**sampling))
 
 
-def figures(queue, task="t"):
+def depth_and_in_flight(queue, task="t"):
     stats = queue.stats()["tasks"][task]
     return stats["depth"], stats["in_flight"]
 
@@ -43,6 +43,36 @@ def waiting_take(queue, task, fields, **options):
     future = in_background(queue.take, task, fields, timeout=60, **options)
     eventually(lambda: queue.stats()["tasks"][task]["waiting_takes"] > before, 30)
     return future
+
+
+def row_of(number, turn):
+    """8 KiB that no other row or turn has."""
+    return np.arange(1024) + (number << 32 | turn << 16)
+
+
+class Rollouts:
+    """512 rows, of which some have their field `x` replaced in each round."""
+
+    def __init__(self, queue):
+        self.queue, self.turns = queue, np.zeros(512, int)
+        self.rows = np.array(queue.put({"x": [row_of(n, 0) for n in range(512)], "n": range(512)}))
+
+    def rewrite(self, pattern, rounds=48):
+        """Returns the most bytes that the queue held."""
+        chance, peak = np.random.default_rng(13), 0
+        ends = chance.permutation(512) % rounds + 1  # The last turn in which each is rewritten.
+        for turn in range(1, rounds + 1):
+            chosen = ends >= turn if pattern == "shrinking" else chance.random(512) < 0.5
+            column = [row_of(n, turn) for n in np.flatnonzero(chosen)]
+            self.queue.put({"x": column}, rows=self.rows[chosen], timeout=30)
+            self.turns[chosen] = turn
+            peak = max(peak, self.queue.stats()["bytes"])
+        return peak
+
+    def check(self):
+        got = self.queue.get(self.rows, ["x", "n"])
+        assert got["n"] == list(range(512))
+        assert np.array_equal(got["x"], list(map(row_of, range(512), self.turns)))
 
 
 class Worker:

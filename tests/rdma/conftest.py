@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.kv.conftest import here, pair  # noqa: F401
+from tests.handoff.conftest import here, pair  # noqa: F401
 from tests.support import eventually
 
 DEVICES = pathlib.Path("/sys/class/infiniband")

@@ -7,7 +7,7 @@ import pytest
 
 from tensorferry import Unavailable
 from tensorferry.transfer.rdma import nics
-from tensorferry.transfer.rdma.nics import Wishes
+from tensorferry.transfer.rdma.nics import NicOptions
 
 LINK_LOCAL = "fe80::a288:c2ff:fe01:1"
 
@@ -51,7 +51,7 @@ class Host:
             self.write(f"{port}/gid_attrs/types", **({str(index): kind} if kind else {}))
 
     def select(self, gpu=None, names=(), gid_index=None):
-        return nics.select(Wishes(names, gid_index), gpu, self.root)
+        return nics.select(NicOptions(names, gid_index), gpu, self.root)
 
     def names(self, *arguments, **options):
         return [nic.name for nic in self.select(*arguments, **options).nics]
@@ -151,11 +151,11 @@ def test_arguments_win_over_the_environment_where_empty_is_unset(host, monkeypat
 
 def test_a_misspelt_argument_is_refused_at_once():
     with pytest.raises(Unavailable, match="no RDMA device 'mlx5_99'"):
-        Wishes.of("mlx5_99", None)
+        NicOptions.of("mlx5_99", None)
     with pytest.raises(TypeError, match="names"):
-        Wishes.of([0], None)
+        NicOptions.of([0], None)
     with pytest.raises(ValueError, match="gid_index"):
-        Wishes.of(None, -1)
+        NicOptions.of(None, -1)
 
 
 @pytest.mark.parametrize(

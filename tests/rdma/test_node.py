@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.rdma, pytest.mark.usefixtures("soft_roce")]
 def test_a_remote_client_reads_by_rdma(serve, closing, monkeypatch):  # noqa: F811
     node = serve(capacity="8MiB", prefix=["env", "KVCACHE_RDMA_NICS=rxe0"])
     monkeypatch.setenv("KVCACHE_RDMA_NICS", "rxe1")
-    monkeypatch.setattr("tensorferry.transfer.dial.local_name", lambda _: "\0on another host")
+    monkeypatch.setattr("tensorferry.net.dial.local_name", lambda _: "\0on another host")
     store = closing(Store(node.address))
     values = [np.arange(1_100_000, dtype=np.int32), "text", np.ones(3)]  # More than the buffer.
     store.mset(list("abc"), values)

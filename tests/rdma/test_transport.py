@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import sys
+import threading
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorferry.transfer.rdma.registry import Registry, verbs
 from tensorferry.transfer.regions import region_of
 from tensorferry.transfer.transports.process import Process
 from tensorferry.transfer.transports.shm import Shm
-from tests.kv.sides import DESTINATION, LAYOUT, TOKENS, Side, Spec, hand_over, join
+from tests.handoff.sides import DESTINATION, LAYOUT, TOKENS, Side, Spec, hand_over, join
 from tests.rdma.conftest import await_state, ip, packets
 from tests.support import eventually, stop
 
@@ -131,6 +132,54 @@ def test_a_cancel_drains_the_reads_that_are_outstanding(closing):
     assert reader.fetch_one(source.offer("next", 1)).transport == "rdma"
 
 
+def test_a_cancel_on_a_dead_link_holds_up_no_other_thread(closing):
+    source, reader = closing(Big(1, ["rxe0"])), closing(Big(0, ["rxe1"]))
+    incoming = reader.begin(source.offer("r"))
+    cancel = threading.Thread(target=incoming.cancel)
+    try:
+        ip("link set veth0 down")
+        cancel.start()
+        eventually(lambda: incoming._job.ended)
+        reader.endpoint.expect("empty", [], 0).wait()  # It needs the GIL and the endpoint's lock.
+        assert not incoming.done()
+        cancel.join(30)
+        assert incoming.done()
+        reader.words[...] = 0
+    finally:
+        ip("link set veth0 up")
+        await_state("ACTIVE", "rxe0", "rxe1")
+    time.sleep(1)  # Longer than a queue pair takes to send a read again.
+    assert not reader.words.any()
+    with pytest.raises(Aborted):
+        incoming.wait()
+
+
+def test_other_threads_run_while_memory_is_deregistered():
+    device, memory = verbs().Device("rxe0"), np.ones(16 << 20, np.uint8)
+    dropping, seen, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def watch():
+        while not finished.wait(0.001):
+            if dropping.is_set():
+                seen.set()
+
+    def register_and_drop():
+        held = verbs().Registration(device, memory.ctypes.data, memory.nbytes, True, False, -1)
+        dropping.set()
+        del held
+        dropping.clear()
+        return seen.is_set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # So the other thread runs only when this one releases the GIL.
+    try:
+        threading.Thread(target=watch).start()
+        eventually(register_and_drop, 30)
+    finally:
+        finished.set()
+        sys.setswitchinterval(interval)
+
+
 def test_a_stopped_peer_still_serves_and_a_killed_one_is_lost(closing, spawn):
     source, reader = spawn(Big, 1, ["rxe0"]), closing(Big(0, ["rxe1"]))
     incoming = reader.begin(source.call("offer", "r"))
@@ -188,7 +237,7 @@ def test_ports_that_cannot_reach_each_other_give_way_to_tcp(here, second_link, h
 
 @pytest.mark.parametrize("key", ["stale", "of memory that is not exposed"])
 def test_a_wrong_key_reads_nothing(key):
-    ours, theirs = (nics.select(nics.Wishes((name,))).nics[0] for name in ("rxe1", "rxe0"))
+    ours, theirs = (nics.select(nics.NicOptions((name,))).nics[0] for name in ("rxe1", "rxe0"))
     registry, secret, landing = Registry(), np.ones(64, np.uint8), np.zeros(64, np.uint8)
     reader, server = registry.rail(ours, serves=False), registry.rail(theirs, serves=True)
     reader.connect(server.terminal)

@@ -4,6 +4,7 @@ Each has all of its ranks in one process, and listens at the same addresses in e
 """
 
 import ctypes
+import dataclasses
 
 import numpy as np
 
@@ -11,6 +12,7 @@ import tensorferry as tf
 from tests.soak.actor import Actor, payload
 
 LAYERS, HEADS, DIM, TOKENS = 4, 4, 32, 120
+WINDOW = 50
 
 
 def contents(name):
@@ -31,6 +33,12 @@ class Pool:
         first = tp_rank * HEADS // tp_size
         self.heads = slice(first, first + max(1, HEADS // tp_size))
 
+    def block_ids(self, table):
+        return table
+
+    def layers(self):
+        return range(LAYERS)
+
     def table(self, draw):
         return draw.sample(range(3 * self.needed), self.needed)
 
@@ -43,13 +51,17 @@ class Pool:
         for tensor, part in zip(self.tensors, words, strict=True):
             tensor[places] = part[:, self.heads]
 
-    def check(self, table, words, tokens):
+    def check(self, table, words, asked):
         """It has those tokens, and nothing else."""
-        places = self._places(table, tokens)
-        for tensor, part in zip(self.tensors, words, strict=True):
+        for tensor, part, tokens in zip(self.tensors, words, self._moved(asked), strict=True):
+            places = self._places(table, tokens)
             wanted = np.zeros_like(tensor)
             wanted[places] = part[tokens.start : tokens.stop, self.heads]
             assert np.array_equal(tensor, wanted), "a wrong byte was reported as right"
+
+    def _moved(self, tokens):
+        """Those that each tensor receives."""
+        return [tokens] * 2 * LAYERS
 
     def wipe(self):
         for tensor in self.tensors:
@@ -59,14 +71,48 @@ class Pool:
         assert not any(map(np.any, self.tensors)), "a block was written after its request had ended"
 
 
+class HybridPool(Pool):
+    """The same tensors, as two layers of full attention, one with a window, and a state.
+
+    The state's slot is the place of the last token.
+    """
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        layout, keys, values = self.cache.layout, self.cache.keys, self.cache.values
+        state, last = tf.StateTensor((HEADS, DIM), "int32"), (TOKENS - 1) % self.block_size
+        place = {"tp_size": layout.tp_size, "tp_rank": layout.tp_rank}
+        window = dataclasses.replace(layout, layers=1, window=WINDOW)
+        self.cache = {
+            "full": tf.PagedCache(dataclasses.replace(layout, layers=2), keys[:2], values[:2]),
+            "window": tf.PagedCache(window, keys[2:3], values[2:3]),
+            "state": tf.StateCache(
+                tf.StateLayout(1, {"a": state, "b": state}, **place),
+                {"a": [keys[3][:, last]], "b": [values[3][:, last]]},
+            ),
+        }
+
+    def block_ids(self, table):
+        return {"full": table, "window": table, "state": table[-1:]}
+
+    def layers(self):
+        return [("full", 0), ("window", 0), ("state", 0), ("full", 1)]
+
+    def _moved(self, tokens):
+        return [tokens, tokens, tokens[-WINDOW:], tokens[-1:]] * 2
+
+
 class Side(Actor):
     """`slowness` stretches its time limits."""
 
-    def __init__(self, *, line, transport, ranks, block_size, nics=None, slowness=1, **options):
+    def __init__(
+        self, *, line, transport, ranks, block_size, hybrid=False, nics=None, slowness=1, **options
+    ):
         super().__init__(**options)
         ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # For hosts with Yama.
         self.line, self.slowness, self.failures = line, slowness, 0
-        self.pools = [Pool(block_size, len(ranks), rank) for rank in range(len(ranks))]
+        kind = HybridPool if hybrid else Pool
+        self.pools = [kind(block_size, len(ranks), rank) for rank in range(len(ranks))]
         self.endpoints = [
             tf.KVEndpoint(pool.cache, listen=address, transport=transport, nics=nics)
             for pool, address in zip(self.pools, ranks, strict=True)
@@ -105,18 +151,18 @@ class Prefill(Side):
         links = [endpoint.connect(addresses) for endpoint in self.endpoints if addresses]
         for pool in self.pools:
             pool.fill(table, contents(request))
-        patience = self.patience()
+        patience, ids = self.patience(), self.pools[0].block_ids(table)
         if links:
             sent = [
-                link.write_cache(request, table, TOKENS, layer=layer, timeout=patience)
-                for layer in range(LAYERS)
+                link.write_cache(request, ids, TOKENS, layer=layer, timeout=patience)
+                for layer in self.pools[0].layers()
                 for link in links
             ]
             errors = [future.exception() for future in sent]
             for error in filter(None, errors):
                 raise error
             return
-        offers = [each.offer(request, table, TOKENS, ttl=patience) for each in self.endpoints]
+        offers = [each.offer(request, ids, TOKENS, ttl=patience) for each in self.endpoints]
         self.post(f"{self.line}.offered", ([offer.ticket for offer in offers], request))
         try:
             for offer in offers:
@@ -130,12 +176,12 @@ class Decode(Side):
     def hand_off(self, table):
         for pool in self.pools:
             pool.check_wiped()
-        start, arrivals = self.random.choice([0, 0, 21]), []
+        start, arrivals, ids = self.random.choice([0, 0, 21]), [], self.pools[0].block_ids(table)
         tickets, request = self.take(f"{self.line}.offered") or (None, f"{self.name}-{self.serial}")
         try:
             for endpoint in self.endpoints:
                 begin = endpoint.fetch if tickets else endpoint.expect
-                arrivals.append(begin(tickets or request, table, TOKENS, start=start))
+                arrivals.append(begin(tickets or request, ids, TOKENS, start=start))
             if not tickets:
                 self.post(f"{self.line}.wanted", ([e.address for e in self.endpoints], request))
             patience = self.patience()

@@ -52,7 +52,7 @@ def judge(serials, claim, *, is_current, lives, node):
     is_safe = calm or (claim["flushed"] == claim["serial"] and is_known)
     if is_safe and is_current and claim["doubt"] is None:
         return serials == [None if claim["deleted"] else claim["serial"]] * 2
-    return not calm or serials[0] == serials[1]
+    return serials[0] == serials[1] or (clustered and not calm)
 
 
 def check(board, site, store, node, writer, key):

@@ -14,9 +14,9 @@ from tests.soak.stage import PATIENCE, Server
 class Site:
     """Each node listens on a socket file, and on a port. `env` is theirs."""
 
-    def __init__(self, stage, name, *, nodes=1, env):
+    def __init__(self, stage, name, *, nodes=1, env, capacity="24MiB"):
         self.stage, self.name, self.env, self._lives = stage, name, env, {}
-        options = ["--capacity", "24MiB"]
+        options = ["--capacity", capacity]
         if nodes > 1:
             host, port = (address := stage.address()).split(":")
             command = [SERVER, "--bind", host, "--port", port, "--save", "", "--dir", stage.folder]

@@ -51,7 +51,9 @@ class Process:
 
     def tend(self, *, resume=False):
         if (status := self.process.poll()) is not None:
-            assert self._may_end(status), f"{self.name} died:\n{self.log.read_text()[-5000:]}"
+            assert self._may_end(status), (
+                f"{self.name} ended with status {status}:\n{self.log.read_text()[-5000:]}"
+            )
             self.start()
         if self._resume_at and (resume or time.monotonic() > self._resume_at):
             self.process.send_signal(signal.SIGCONT)

@@ -7,17 +7,18 @@ import os
 
 import pytest
 
-from tensorferry.transfer.tls import CERT, KEY
+from tensorferry.net.tls import CERT, KEY
 from tests.cluster.rig import SERVER
+from tests.net import certificates
 from tests.rdma.conftest import soft_roce  # noqa: F401
 from tests.soak.actor import PATIENCE
 from tests.soak.clients import Engine
 from tests.soak.handoffs import Decode, Prefill
+from tests.soak.history import Historian
 from tests.soak.keys import UNWRITTEN, Storer, judge
 from tests.soak.rows import Consumer, Producer
 from tests.soak.sites import Site
 from tests.soak.stage import Stage
-from tests.transfer import certificates
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
@@ -56,6 +57,11 @@ def add_clients(site, kinds):
             site.add(kind, transport)
 
 
+def add_history(stage):
+    """On a node of its own, since the other clients flush too often for much to be at stake."""
+    Site(stage, "history", env={}, capacity="1MiB").add(Historian, "shm", survives=True)
+
+
 def soak(stage, *sites):
     stage.run(SECONDS)
     for site in sites:
@@ -83,9 +89,11 @@ def test_one_node(make_stage, tls):
     add_clients(site, CLIENTS)
     add_line(stage, "shm", "shm", Decode)
     add_line(stage, "process", "process", Prefill)
-    add_line(stage, "tcp", "tcp", Prefill, ranks=(2, 1))
+    add_line(stage, "tcp", "tcp", Prefill, ranks=(2, 1), hybrid=True)
     add_line(stage, "tls", "tcp", Decode, env=tls)
+    add_history(stage)
     soak(stage, site)
+    assert set(stage.notes("judged")) - {"0"}, "no state was judged after a kill"
 
 
 @pytest.mark.slow
@@ -98,10 +106,11 @@ def test_everything(make_stage, tls):
     add_clients(alone, {kind: transports[::-1] for kind, transports in CLIENTS.items()})
     add_clients(cluster, CLIENTS)
     for survivor, ranks in ((Prefill, (1, 2)), (Decode, (4, 2))):
-        add_line(stage, "shm", "shm", survivor, ranks)
+        add_line(stage, "shm", "shm", survivor, ranks, hybrid=survivor is Decode)
         add_line(stage, "process", "process", survivor)
-        add_line(stage, "tcp", "tcp", survivor, ranks[::-1])
+        add_line(stage, "tcp", "tcp", survivor, ranks[::-1], hybrid=survivor is Prefill)
         add_line(stage, "tls", "tcp", survivor, env=tls)
+    add_history(stage)
     soak(stage, alone, cluster)
 
 
@@ -122,7 +131,8 @@ def test_rdma(make_stage):
         ([3, 3], {}, {"node0": 1}, False),
         ([None, None], {}, {"node0": 1}, False),
         ([7, 5], {"doubt": 0}, {"node0": 1}, False),
-        ([3, 5], {}, {"node0": 2}, True),
+        ([3, 5], {}, {"node0": 2}, False),
+        ([3, 3], {}, {"node0": 2}, True),
         ([2, 2], {}, {"node0": 2}, False),
         ([None, None], {"flushed": 5}, {"node0": 2}, False),
         ([None, None], {"lives": {"node0": 1, "directory": 1}}, {"node0": 2, "directory": 1}, True),

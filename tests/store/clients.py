@@ -36,8 +36,8 @@ class Client:
         return is_patterned(self.held[key], number)
 
     def reserve(self, key, nbytes):
-        self.held[key] = creation = self.store.mcreate([key], [(nbytes, "uint8")])
-        creation.__enter__()[0][:] = 1
+        self.held[key] = in_place = self.store.mcreate([key], [(nbytes, "uint8")])
+        in_place.__enter__()[0][:] = 1
 
     def overwrite(self, keys, first, rounds):
         for number in range(first, first + rounds):

@@ -12,8 +12,8 @@
 #include <random>
 #include <string>
 
+#include "index_writer.h"
 #include "lookup.h"
-#include "shelf.h"
 
 using namespace tensorferry;
 
@@ -68,9 +68,9 @@ struct Pair {
 
 int main(int, char** arguments) {
   Index index{shared(2 * kMaxSlots * sizeof(Entry)), shared(kArena)};
-  Shelf shelf(index);
-  shelf.come_alive();
-  shelf.extend(0, kArena);
+  IndexWriter writer(index);
+  writer.come_alive();
+  writer.extend(0, kArena);
   std::mt19937 random(0);
   Span tables[kReaders];
   pid_t readers[kReaders];
@@ -108,30 +108,30 @@ int main(int, char** arguments) {
     Pair pair(number);
     if (turn % 2000 == 0) end(turn / 2000 % kReaders), start(turn / 2000 % kReaders), ++kills;
     if (turn % 9001 == 0 && index.header().slots < kMaxSlots)
-      shelf.rehash(2 * index.header().slots);
+      writer.rehash(2 * index.header().slots);
     if (random() % 8 == 0) {
-      shelf.remove(pair.keys());
+      writer.remove(pair.keys());
       continue;
     }
     std::vector<int64_t> sizes{int64_t(8 + random() % 400 * 8), int64_t(8 + random() % 40 * 8)};
-    shelf.reclaim(pinned());
-    auto reservation = shelf.reserve(pair.keys(), sizes);
+    writer.reclaim(pinned());
+    auto reservation = writer.reserve(pair.keys(), sizes);
     if (!reservation || turn % 50 == 0) {
-      shelf.begin_change();
-      shelf.compact(pinned(), kArena);
-      shelf.end_change();
+      writer.begin_change();
+      writer.compact(pinned(), kArena);
+      writer.end_change();
       ++compactions;
     }
     if (!reservation) continue;
     for (const Entry& entry : reservation->entries)
       std::fill_n(reinterpret_cast<int64_t*>(index.at(entry.offset)), entry.nbytes / 8,
                   turn * kPairs + number);
-    shelf.publish(*reservation, 2 * turn, 0, false);
+    writer.publish(*reservation, 2 * turn, 0, false);
   }
 
   for (int n = 0; n < kReaders; ++n) end(n);
-  for (int number = 0; number < kPairs; ++number) shelf.remove(Pair(number).keys());
-  shelf.reclaim({});
-  require(shelf.count == 0 && shelf.allocator().largest() == kArena, "space was lost");
+  for (int number = 0; number < kPairs; ++number) writer.remove(Pair(number).keys());
+  writer.reclaim({});
+  require(writer.count == 0 && writer.allocator().largest() == kArena, "space was lost");
   std::printf("%ld %ld %ld\n", reads, kills, compactions);
 }

@@ -59,12 +59,13 @@ def test_a_local_read_needs_nothing_of_the_node(serve, closing):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, for the address sanitizer")
 @pytest.mark.parametrize("flags", [["-O2"], ["-O1", "-fsanitize=address,undefined"]], ids=" ".join)
 def test_the_index_with_readers_that_are_killed_at_random(tmp_path, flags):
-    sources = [
+    native = ROOT / "native/store"
+    sources = (
         ROOT / "tests/store/index_stress.cpp",
-        ROOT / "native/lookup.cpp",
-        ROOT / "native/shelf.cpp",
-    ]
-    build = ["g++", "-std=c++17", "-g", "-fno-sanitize-recover=all", f"-I{ROOT}/native", "-pthread"]
+        native / "lookup.cpp",
+        native / "index_writer.cpp",
+    )
+    build = ["g++", "-std=c++17", "-g", "-fno-sanitize-recover=all", f"-I{native}", "-pthread"]
     subprocess.run([*build, *flags, *sources, "-o", tmp_path / "stress"], check=True, timeout=100)
     done = subprocess.run([tmp_path / "stress", "3"], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr

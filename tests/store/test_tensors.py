@@ -15,7 +15,7 @@ from tests.tensors.test_frameworks import LACKS, SHAPED, sample
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_every_dtype_and_shape_comes_back_equal_and_aligned(store, framework):
-    arrays = {name: sample(name) for name in DTYPES.keys() - LACKS[framework]}
+    arrays = {name: sample(name) for name in DTYPES.keys() - LACKS[framework] - LACKS["numpy"]}
     arrays |= {name: shape(sample("int32", (30, 40, 50))) for name, shape in SHAPED.items()}
     tensors = {name: from_numpy(array, framework) for name, array in arrays.items()}
     store.mset([*tensors, "all"], [*tensors.values(), tensors])

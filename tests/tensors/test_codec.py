@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorferry import Corrupt, _native
 from tensorferry.tensors import codec
-from tensorferry.tensors.nodes import MAX_DEPTH
+from tensorferry.tensors.format import MAX_DEPTH
 
 scalars = st.one_of(
     st.none(),

@@ -10,16 +10,16 @@ from tensorferry.queue.packs import pack
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.bits import to_numpy
 from tensorferry.tensors.codec import encode
-from tensorferry.tensors.dtypes import DTYPES, dtype_name, itemsize, numpy_dtype
+from tensorferry.tensors.dtypes import DTYPES, FLOAT4, carrier, dtype_name, itemsize, numpy_dtype
 from tensorferry.tensors.frameworks import from_numpy
 from tests.support import FRAMEWORKS, eventually, facts, pointer, random_bits
 
 RARE_FLOAT8 = {"float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"}
 LACKS = {
-    "numpy": set(),
-    "jax": set(),
+    "numpy": {FLOAT4},
+    "jax": {FLOAT4},
     "torch": RARE_FLOAT8,
-    "paddle": RARE_FLOAT8
+    "paddle": {FLOAT4, *RARE_FLOAT8}
     | {"uint16", "uint32", "uint64", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"},
 }
 SHAPED = {
@@ -36,13 +36,14 @@ SHAPED = {
 
 
 def sample(name="float32", shape=(3, 4, 5)):
-    array = aligned_empty(shape, numpy_dtype(name))
-    array[...] = random_bits(shape, numpy_dtype(name))
+    """numpy has no float4, so for that it is the bytes."""
+    array = aligned_empty(shape, carrier(name) if name == FLOAT4 else numpy_dtype(name))
+    array[...] = random_bits(shape, array.dtype)
     return array
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", [name for name in DTYPES if name != FLOAT4])
 def test_every_dtype_crosses_both_ways_without_a_copy(name, framework):
     array = sample(name)
     assert array.itemsize == itemsize(name)

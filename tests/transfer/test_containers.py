@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tensorferry import PeerLost, Store, Unauthorized
-from tests.kv.sides import Side, Spec, hand_over, join
+from tests.handoff.sides import Side, Spec, hand_over, join
 from tests.store.clients import MIB, Client, is_patterned, patterned
 from tests.support import can_run, eventually
 

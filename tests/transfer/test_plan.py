@@ -83,8 +83,8 @@ def through_a_socket(source, destination, gate):
     ours, theirs = socket.socketpair()
     with ThreadPoolExecutor(2) as threads, ours, theirs:
         try:
-            received = threads.submit(_native.receive, ours.fileno(), destination, gate)
-            threads.submit(_native.send, theirs.fileno(), source).result(30)
+            received = threads.submit(_native.receive, ours.fileno(), destination, gate, 30)
+            threads.submit(_native.send, theirs.fileno(), source, 30).result(30)
             theirs.send(b"next")
             received.result(30)
             assert ours.recv(8, socket.MSG_DONTWAIT) == b"next"
@@ -92,7 +92,7 @@ def through_a_socket(source, destination, gate):
             ours.shutdown(socket.SHUT_RDWR)
 
 
-MOVERS = {
+METHODS = {
     "streaming": _native.copy,
     "portable": lambda *args: _native.copy(*args, portable=True),
     "process": lambda *args: _native.read_process(os.getpid(), *args),
@@ -100,11 +100,11 @@ MOVERS = {
 }
 
 
-@pytest.mark.parametrize("mover", MOVERS)
+@pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=25)
 @given(run=st.sampled_from([3, 64, 100, 256, 1031, 4096, 70_001]), shift=st.integers(0, 64))
 @example(run=1040, shift=0)  # Pieces that start and end at each quarter of a cache line.
-def test_threaded_scatter_matches_numpy_at_any_alignment(mover, run, shift):
+def test_threaded_scatter_matches_numpy_at_any_alignment(method, run, shift):
     count = 1_200_000 // run
     source = random_bits((count + 5, run), np.uint8)
     rows = np.random.default_rng(run).permutation(count + 5)[:count]
@@ -113,7 +113,7 @@ def test_threaded_scatter_matches_numpy_at_any_alignment(mover, run, shift):
     expected[shift:].reshape(count, -1)[:, :run] = source[rows]
     there = walk(source, pieces(rows=rows * run, run=run))
     here = walk(memory, pieces([shift], loops=((count, run + 64),), run=run))
-    MOVERS[mover](there, here, _native.Gate())
+    METHODS[method](there, here, _native.Gate())
     assert np.array_equal(memory, expected)
 
 
@@ -131,13 +131,13 @@ def test_a_streamed_copy_is_right_at_any_distance_within_a_page(run):
     assert np.array_equal(memory, expected)
 
 
-@pytest.mark.parametrize("mover", MOVERS)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("run", [1 << 10, 1 << 21])
-def test_a_closed_gate_lets_nothing_through(mover, run):
+def test_a_closed_gate_lets_nothing_through(method, run):
     source, destination, gate = np.ones(1 << 21, "u1"), np.zeros(1 << 21, "u1"), _native.Gate()
     gate.close()
     whole = pieces(rows=range(0, 1 << 21, run), run=run)
-    MOVERS[mover](walk(source, whole), walk(destination, whole), gate)
+    METHODS[method](walk(source, whole), walk(destination, whole), gate)
     assert not destination.any()
 
 

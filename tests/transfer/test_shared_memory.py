@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import mmap
 import os
 import pathlib
@@ -88,3 +89,12 @@ def test_holds_are_bounded_and_a_reused_slot_has_a_new_id():
         table.take()
     table.revoke(holds[5])
     assert table.take() not in holds
+
+
+def test_it_needs_none_of_the_names_that_condas_python_lacks(monkeypatch):
+    for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_SEAL_", "F_ADD_S", "F_GET_S"))):
+        for name in [name for name in vars(module) if name.startswith(prefixes)]:
+            monkeypatch.delattr(module, name)
+    segment = shared_memory.Sparse(4096, peers_write=False)
+    segment.memory[:] = 7
+    assert shared_memory.map_peer_segment(segment.fd, 4096).tolist() == [7] * 4096

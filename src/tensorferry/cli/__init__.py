@@ -1,31 +1,29 @@
-"""The `tensorferry` command. Each subcommand has a module of its own."""
+"""The `tensorferry` command. Each subcommand is a function in a module of the same name."""
 
+import importlib
 import sys
 
-import typer
-
-from tensorferry.cli import bench, demo, doctor, inspect, ls, serve, top
-from tensorferry.cli.output import printable
 from tensorferry.errors import TensorferryError
+
+_COMMANDS = "demo", "bench", "doctor", "inspect", "serve", "ls", "top"
 
 
 def main() -> None:
+    # Imported here, since the commands' worker processes import this package and need neither.
+    import typer
+
+    from tensorferry.cli.output import printable
+
     app = typer.Typer(
         help="Move tensors between the processes of an LLM system.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (
-        demo.demo,
-        bench.bench,
-        doctor.doctor,
-        inspect.inspect,
-        serve.serve,
-        ls.ls,
-        top.top,
-    ):
-        app.command()(command)
+    app.callback()(lambda: None)  # Without one, typer takes a lone subcommand for the command.
+    # A subcommand starts sooner without the others' imports. Help and usage errors need them all.
+    for name in [word for word in sys.argv[1:2] if word in _COMMANDS] or _COMMANDS:
+        app.command()(getattr(importlib.import_module(f"{__name__}.{name}"), name))
     try:
         app(prog_name="tensorferry")
     except (TensorferryError, ValueError, OSError) as error:

@@ -7,13 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from tensorferry import _native
-from tensorferry.cli import fabric
-from tensorferry.cli.gpus import GPU_TRANSPORTS, ContiguousCopy, gpu_names
-from tensorferry.cli.output import JsonFlag, print_json, print_table, progress
-from tensorferry.cli.trial import WORKLOADS, BareCopy, Handoff
+from tensorferry.arguments import is_blank
+from tensorferry.cli import remote_bench
+from tensorferry.cli.gpus import GPU_TRANSPORTS, ContiguousCopy, check_gpu, gpu_names
+from tensorferry.cli.local_bench import WORKLOADS, BareCopy, Handoff
+from tensorferry.cli.options import JsonFlag
+from tensorferry.cli.output import print_json, print_table, progress
 from tensorferry.errors import Unavailable
-from tensorferry.node import StopRequest
-from tensorferry.transfer import address as addresses
+from tensorferry.net import address as addresses
+from tensorferry.node.daemon import StopRequest
 from tensorferry.transfer.transports import TRANSPORTS
 
 
@@ -31,14 +33,17 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Time each transport between two processes, beside this machine's own copy limit."""
+    address = None if is_blank(address) else addresses.check(address)
+    listen = None if is_blank(listen) else addresses.check(listen, "--listen", any_port=True)
+    device = check_gpu(device)
     if (listen and address) or (device and not (listen or address)):
         raise ValueError("Between hosts, pass either ADDRESS or --listen. Only they take --device.")
     if listen:
         stop_request = StopRequest()
-        print(fabric.listen(addresses.check(listen), device), flush=True)
+        print(remote_bench.listen(listen, device), flush=True)
         return stop_request.wait()
     if address:
-        return _between_hosts(addresses.check(address), device, rounds, as_json)
+        return _between_hosts(address, device, rounds, as_json)
     results = []
     for name, work in WORKLOADS.items():
         limit = BareCopy(work)
@@ -74,9 +79,9 @@ def bench(
 
 def _between_hosts(address: str, gpu: str | None, rounds: int, as_json: bool) -> None:
     results, cells = [], []
-    for (name, work), transport in itertools.product(WORKLOADS.items(), fabric.TRANSPORTS):
+    for (name, work), transport in itertools.product(WORKLOADS.items(), remote_bench.TRANSPORTS):
         progress(f"{name} over {transport}...")
-        row = fabric.measure(address, work, transport, rounds, gpu)
+        row = remote_bench.measure(address, work, transport, rounds, gpu)
         results.append({"workload": name, "transport": transport, "nbytes": work.nbytes} | row)
         if "error" in row:
             cells.append([name, transport, "", "", row["error"]])
@@ -113,5 +118,5 @@ def _cells(row: dict[str, Any]) -> list[str]:
     if "error" in row:
         return [*labels, "unavailable: see doctor"]
     speed, limit = row["gb_per_s"], row["limit_gb_per_s"]
-    figures = f"{row['seconds'] * 1e3:.1f}", f"{speed:.1f}", f"{limit:.1f}", f"{speed / limit:.0%}"
-    return [*labels, *figures]
+    numbers = f"{row['seconds'] * 1e3:.1f}", f"{speed:.1f}", f"{limit:.1f}", f"{speed / limit:.0%}"
+    return [*labels, *numbers]

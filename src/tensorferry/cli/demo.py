@@ -1,14 +1,15 @@
 """`tensorferry demo`"""
 
 import importlib.util
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tensorferry.cli.gpus import gpu_names
-from tensorferry.cli.output import JsonFlag, print_json, printable, progress
+from tensorferry import arguments
+from tensorferry.cli.gpus import check_gpu
+from tensorferry.cli.options import JsonFlag
+from tensorferry.cli.output import print_json, printable, progress
 from tensorferry.cli.worker import Worker
 from tensorferry.errors import Corrupt, Unavailable
 from tensorferry.transfer.transports import TRANSPORTS, check_demand
@@ -21,9 +22,7 @@ def demo(
         str, typer.Option(help="A Hugging Face model's name, or its folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompt: Annotated[str | None, typer.Option(help="Used as it is, with no template.")] = None,
-    prompt_file: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A UTF-8 file with the prompt.")
-    ] = None,
+    prompt_file: Annotated[str | None, typer.Option(help="A UTF-8 file with the prompt.")] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 32,
     transport: Annotated[
         str | None, typer.Option(help=f"Demand one of: {', '.join(TRANSPORTS)}.")
@@ -33,11 +32,10 @@ def demo(
 ) -> None:
     """Prefill a prompt in one process and decode it in another, then check against one process."""
     text = _read_prompt(prompt, prompt_file)
+    if not text:
+        raise ValueError("The prompt is empty.")
     check_demand(transport)
-    if device != "cpu":
-        if not re.fullmatch(r"cuda(:\d+)?", device):
-            raise ValueError(f"--device must be cpu, cuda or cuda:N, not {device!r}.")
-        gpu_names()  # Fails before any model is loaded.
+    model, device = arguments.path("--model", model), check_gpu(device) or "cpu"
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise Unavailable("The demo needs the `demo` extra: pip install torch transformers")
     result = _run(model, text, new_tokens, transport, device)
@@ -49,13 +47,16 @@ def demo(
         raise Corrupt("The tokens differ from those of a one-process run.")
 
 
-def _read_prompt(prompt: str | None, path: Path | None) -> str:
-    if path is None:
+def _read_prompt(prompt: str | None, file: str | None) -> str:
+    if file is None:
         return _ferry_log() if prompt is None else prompt
     if prompt is not None:
         raise ValueError("Give --prompt or --prompt-file, not both.")
+    path = Path(arguments.path("--prompt-file", file))
     try:
         return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"Cannot read --prompt-file {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
 

@@ -1,20 +1,30 @@
 """One of the demo's two processes. Only they import torch and transformers."""
 
-import os
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from tensorferry.integrations.transformers import SendingCache, layout_of, received_cache
-from tensorferry.kv.cache import PagedCache
+from tensorferry.handoff.job import Report
+from tensorferry.integrations.transformers import SendingCache, layouts_of, received_cache
+from tensorferry.kv.cache import Cache, PagedCache, StateCache
 from tensorferry.kv.endpoint import KVEndpoint
-from tensorferry.kv.job import Report
+from tensorferry.kv.layout import KVLayout
 from tensorferry.tensors.accelerators import check_device
 
 _REQUEST = "demo"
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot load the model {name!r}: {error}") from None
 
 
 class _TimedCache(SendingCache):
@@ -24,6 +34,14 @@ class _TimedCache(SendingCache):
         self.last_update = time.monotonic()
         return super().update(*args, **kwargs)
 
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        self.last_update = time.monotonic()
+        return super().update_recurrent_state(*args, **kwargs)
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        self.last_update = time.monotonic()
+        return super().update_conv_state(*args, **kwargs)
+
 
 class Side:
     def __init__(
@@ -32,16 +50,12 @@ class Side:
         check_device(device, "torch")
         torch.set_grad_enabled(False)
         transformers.logging.disable_progress_bar()
-        name = os.path.expanduser(name)
-        try:
+        with _loading(name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             self._prompt = self._tokenizer(prompt, verbose=False).input_ids
             config = transformers.AutoConfig.from_pretrained(name)
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-        except (OSError, ValueError) as error:
-            raise ValueError(f"Cannot load the model {name!r}: {error}") from None
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if not prompt or not self._prompt:
+        if not self._prompt:
             raise ValueError("The prompt is empty.")
         if context and len(self._prompt) + new_tokens > context:
             raise ValueError(
@@ -49,11 +63,17 @@ class Side:
                 f"this model's context of {context:,}."
             )
         self._new_tokens = new_tokens
+        with _loading(name):  # After the checks, since the weights may take minutes to download.
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
         self._model.to(device)
-        layout = layout_of(self._model)
-        blocks = -(-len(self._prompt) // layout.block_size)
-        self._blocks = np.random.default_rng().permutation(blocks)  # Each side has its own order.
-        self._pool = PagedCache.allocate(layout, blocks, framework="torch", device=device)
+        self._pool: dict[str, Cache] = {}
+        self._blocks = {}
+        for group, layout in layouts_of(self._model).items():
+            is_paged = isinstance(layout, KVLayout)
+            blocks = -(-len(self._prompt) // layout.block_size) if is_paged else 1
+            kind: Any = PagedCache if is_paged else StateCache
+            self._pool[group] = kind.allocate(layout, blocks, framework="torch", device=device)
+            self._blocks[group] = np.random.default_rng().permutation(blocks)  # This side's own.
         self._endpoint = KVEndpoint(self._pool, model=name, transport=transport)
 
     def address(self) -> str:
@@ -64,7 +84,7 @@ class Side:
         return len(self._prompt)
 
     def prefill(self) -> tuple[int, float]:
-        """The first new token, and when the last layer's keys and values were computed."""
+        """The first new token, and when the last layer's keys or state were computed."""
         cache = _TimedCache(self._model, self._pool, self._link, _REQUEST, self._blocks)
         token = self._next_token(self._prompt, cache)
         cache.wait()

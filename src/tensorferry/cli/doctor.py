@@ -7,17 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from tensorferry import _native
+from tensorferry.arguments import is_blank
 from tensorferry.capacity import available_memory
 from tensorferry.cli.gpus import GPU_TRANSPORTS, gpu_names
-from tensorferry.cli.output import JsonFlag, print_json, print_table, printable
+from tensorferry.cli.local_bench import Handoff, Workload
+from tensorferry.cli.options import JsonFlag
+from tensorferry.cli.output import print_json, print_table, printable
 from tensorferry.cli.top import cluster_lines
-from tensorferry.cli.trial import Handoff, Workload
 from tensorferry.errors import TensorferryError, Unavailable
 from tensorferry.kv.layout import KVLayout
+from tensorferry.net import address as addresses
+from tensorferry.net.auth import Token
+from tensorferry.net.dial import probe
 from tensorferry.store.client import Store
-from tensorferry.transfer import address as addresses
-from tensorferry.transfer.auth import Token
-from tensorferry.transfer.dial import probe
 from tensorferry.transfer.rdma import nics
 from tensorferry.transfer.rdma.gpu import pci_address
 from tensorferry.transfer.rdma.registry import RAISE_LIMIT, lock_limit, verbs
@@ -33,7 +35,8 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Try each transport between two processes, and say how to mend those that fail."""
-    peer = _check_peer(addresses.check(address)) if address else None
+    address = None if is_blank(address) else addresses.check(address)
+    peer = _check_peer(address) if address else None
     cluster = _check_cluster(address) if address and peer and peer["works"] else None
     transports = {name: _try(name, None) for name in TRANSPORTS if name != "cuda-ipc"}
     try:
@@ -85,7 +88,7 @@ def _try(transport: str, gpu: str | None) -> dict[str, Any]:
 
 def _describe_rdma(gpus: int) -> dict[str, Any]:
     places = {"host memory": None} | {f"GPU {n}": pci_address(n) for n in range(gpus)}
-    found = {place: nics.select(nics.Wishes(), pci) for place, pci in places.items()}
+    found = {place: nics.select(nics.NicOptions(), pci) for place, pci in places.items()}
     try:
         verbs()
         problem = None

@@ -1,4 +1,4 @@
-"""What `bench` and `doctor` need to know of this machine's GPUs."""
+"""Lists this machine's GPUs and times their plain copies, for `bench` and `doctor`."""
 
 import time
 from typing import Literal
@@ -6,9 +6,19 @@ from typing import Literal
 import numpy as np
 
 from tensorferry import cuda
+from tensorferry.cuda.copies import gpu_named
 from tensorferry.cuda.driver import load_driver
 
 GPU_TRANSPORTS = ("cuda-ipc", "tcp")  # Those that can read a GPU's memory.
+
+
+def check_gpu(device: str | None) -> str | None:
+    """The GPU that --device names, or None for the CPU. It fails now if CUDA cannot start."""
+    if (name := (device or "").strip().lower()) in ("", "cpu"):
+        return None
+    if (number := gpu_named(name, "numpy")) is None:
+        raise ValueError(f"--device must be cpu, cuda or cuda:N, not {device!r}.")
+    return f"cuda:{number}"
 
 
 def gpu_names() -> list[str]:

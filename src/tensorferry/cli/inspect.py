@@ -5,7 +5,9 @@ from typing import Annotated
 import msgspec
 import typer
 
-from tensorferry.cli.output import JsonFlag, print_json, print_table, printable
+from tensorferry import arguments
+from tensorferry.cli.options import JsonFlag
+from tensorferry.cli.output import print_json, print_table, printable
 from tensorferry.files.load import load
 
 
@@ -14,7 +16,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """List a checkpoint's tensors, reading only its headers."""
-    with load(path) as weights:
+    with load(arguments.path("PATH", path)) as weights:
         infos = {name: weights.info(name) for name in sorted(weights)}
     total = sum(info.nbytes for info in infos.values())
     if as_json:

@@ -4,12 +4,10 @@ from typing import Annotated
 
 import typer
 
-from tensorferry.cli.output import JsonFlag, print_json, printable
-from tensorferry.cli.serve import DEFAULT_ADDRESS
+from tensorferry.cli.options import DEFAULT_ADDRESS, JsonFlag, NodeAddress
+from tensorferry.cli.output import print_json, printable
 from tensorferry.store import calls
 from tensorferry.store.client import Store, run_on
-
-NodeAddress = Annotated[str, typer.Argument(help="The node, as `serve` printed it.")]
 
 
 def ls(

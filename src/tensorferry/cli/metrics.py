@@ -1,4 +1,4 @@
-"""A node's figures over HTTP: /metrics for Prometheus, and /healthz."""
+"""A node's stats over HTTP: /metrics for Prometheus, and /healthz."""
 
 import http.server
 import socket
@@ -11,15 +11,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensorferry.errors import Unavailable
-from tensorferry.transfer import address as addresses
+from tensorferry.net import address as addresses
 
-# By the figure's name in `stats`: its metric and what it means.
+# By key in `stats`: the metric's name and help text.
 _GAUGES = {
     "capacity": ("capacity_bytes", "The most memory that values may take."),
     "allocated": ("allocated_bytes", "Memory that the arena has taken so far."),
     "used": ("used_bytes", "Memory that values and reservations take."),
     "pinned": ("pinned_bytes", "Memory that local clients hold views of."),
-    "disk_used": ("disk_used_bytes", "Values in the disk tier."),
+    "disk_used": ("disk_used_bytes", "Space that the disk tier takes."),
     "keys": ("keys", "Keys in memory or on disk."),
     "connections": ("connections", "Open client connections."),
 }
@@ -49,23 +49,23 @@ _TASK_GAUGES = {
 }
 
 
-class _Figures(Collector):
+class _StatsCollector(Collector):
     def __init__(self, stats: Callable[[], dict[str, Any]]) -> None:
         self.stats = stats
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats()
-        for figure, (name, meaning) in _GAUGES.items():
-            yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[figure])
-        for figure, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"tensorferry_{figure}", meaning, stats[figure])
+        for stat, (name, meaning) in _GAUGES.items():
+            yield GaugeMetricFamily(f"tensorferry_{name}", meaning, stats[stat])
+        for stat, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"tensorferry_{stat}", meaning, stats[stat])
         if cluster := stats.get("cluster"):
             meaning = "Live nodes, or 0 while this one cannot use the directory."
             yield GaugeMetricFamily(
                 "tensorferry_cluster_live_nodes", meaning, cluster["live_nodes"]
             )
-            for figure, meaning in _CLUSTER_COUNTERS.items():
-                yield CounterMetricFamily(f"tensorferry_cluster_{figure}", meaning, cluster[figure])
+            for stat, meaning in _CLUSTER_COUNTERS.items():
+                yield CounterMetricFamily(f"tensorferry_cluster_{stat}", meaning, cluster[stat])
         queues: dict[tuple[str, ...], Any] = {
             (name,): queue for name, queue in stats["queues"].items()
         }
@@ -74,16 +74,16 @@ class _Figures(Collector):
             (_QUEUE_GAUGES, ["queue"], queues),
             (_TASK_GAUGES, ["queue", "task"], tasks),
         ]:
-            for figure, (name, meaning) in gauges.items() if series else ():
+            for stat, (name, meaning) in gauges.items() if series else ():
                 family = GaugeMetricFamily(f"tensorferry_queue_{name}", meaning, labels=labels)
-                for values, figures in series.items():
-                    family.add_metric(values, figures[figure])
+                for values, each in series.items():
+                    family.add_metric(values, each[stat])
                 yield family
 
 
-def serve_metrics(address: str, stats: Callable[[], dict[str, Any]]) -> str:
+def serve_metrics(host: str, port: int, stats: Callable[[], dict[str, Any]]) -> str:
     """Serves on threads of its own until the process ends. Returns the address that it bound."""
-    figures, (host, port) = _Figures(stats), addresses.split(address)
+    collector, address = _StatsCollector(stats), addresses.join(host, port)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         timeout = 10
@@ -93,7 +93,7 @@ def serve_metrics(address: str, stats: Callable[[], dict[str, Any]]) -> str:
             if path not in ("/metrics", "/healthz"):
                 return self.send_error(404)
             # Both wait for the node's lock, so a stuck node fails its health check.
-            body = prometheus_client.generate_latest(figures)
+            body = prometheus_client.generate_latest(collector)
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.end_headers()

@@ -4,15 +4,6 @@ import json
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Annotated
-
-import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
 _DIRECTION_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 
@@ -38,6 +29,11 @@ def print_json(result: object) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A column whose title starts with ">" is aligned to the right."""
+    from rich import box  # Slow to import, and most commands print no table.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in columns:
         table.add_column(

@@ -5,15 +5,16 @@ from typing import Annotated
 
 import typer
 
-from tensorferry.cli.metrics import serve_metrics
+from tensorferry.arguments import is_blank, path
+from tensorferry.cli.options import DEFAULT_ADDRESS
 from tensorferry.cli.output import progress
 from tensorferry.errors import TensorferryError
-from tensorferry.node import Node, StopRequest, leave
+from tensorferry.net import address as addresses
+from tensorferry.net.auth import Token
+from tensorferry.node.daemon import Node, StopRequest, leave
 from tensorferry.store.protocol import check_sizes
-from tensorferry.transfer.address import check as check_address
-from tensorferry.transfer.auth import Token
 
-DEFAULT_ADDRESS = "127.0.0.1:7460"
+_DIRECTORY = "TENSORFERRY_DIRECTORY"
 
 
 def serve(
@@ -31,27 +32,29 @@ def serve(
     ] = None,
     directory: Annotated[
         str | None,
-        typer.Option(
-            envvar="TENSORFERRY_DIRECTORY", help="valkey://HOST:PORT, to join the cluster there."
-        ),
+        typer.Option(help=f"valkey://HOST:PORT, to join the cluster there. ${_DIRECTORY} if none."),
     ] = None,
     metrics: Annotated[
         str | None, typer.Option(help="host:port for Prometheus's /metrics, and /healthz.")
     ] = None,
 ) -> None:
     """Run a lasting store. Once ready it prints its address; SIGTERM flushes and stops it."""
-    addresses = [check_address(address) for address in listen or [DEFAULT_ADDRESS]]
+    listen = [addresses.check(a, "--listen", any_port=True) for a in listen or [DEFAULT_ADDRESS]]
+    advertise = addresses.check_advertise(advertise, "--advertise")
+    metrics_address = None if is_blank(metrics) else addresses.split(str(metrics), "--metrics")
+    if directory is None and not is_blank(os.environ.get(_DIRECTORY)):
+        directory = os.environ[_DIRECTORY]
     memory, limit = check_sizes(capacity, dir, disk_capacity)
     assert memory is not None
-    folder = os.path.expanduser(dir) if dir else None
+    folder = None if dir is None else path("--dir", dir)
     stop_request = StopRequest()
     node = Node(
-        Token(), addresses, advertise, memory, folder, limit, allocate_now=True, directory=directory
+        Token(), listen, advertise, memory, folder, limit, allocate_now=True, directory=directory
     )
     try:
         try:
             node.join()
-            bound = serve_metrics(metrics, node.stats) if metrics else None
+            bound = _serve_metrics(*metrics_address, node) if metrics_address else None
             print(node.address, flush=True)
             if bound:
                 progress(f"Metrics are at http://{bound}/metrics")
@@ -62,3 +65,9 @@ def serve(
         progress(f"tensorferry: {error}")
         leave(1)
     leave(0)
+
+
+def _serve_metrics(host: str, port: int, node: Node) -> str:
+    from tensorferry.cli.metrics import serve_metrics  # Prometheus's client is slow to import.
+
+    return serve_metrics(host, port, node.stats)

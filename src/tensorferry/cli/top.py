@@ -11,9 +11,8 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
-from tensorferry.cli.ls import NodeAddress
-from tensorferry.cli.output import JsonFlag, print_json, printable
-from tensorferry.cli.serve import DEFAULT_ADDRESS
+from tensorferry.cli.options import DEFAULT_ADDRESS, JsonFlag, NodeAddress
+from tensorferry.cli.output import print_json, printable
 from tensorferry.store.client import Store
 
 _RATES = ("reads", "read_bytes", "writes", "written_bytes")

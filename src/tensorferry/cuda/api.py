@@ -18,6 +18,7 @@ from tensorferry.cuda.streams import (
     mark,
     refuse_capture,
 )
+from tensorferry.tensors.autograd import VersionCounters
 from tensorferry.tensors.bits import view_bits, writable_bits
 from tensorferry.tensors.device import DeviceArray, start_of
 from tensorferry.tensors.dtypes import Array
@@ -48,7 +49,7 @@ class Runtime:
         driver.reset(device)
         self.set_device(device)
 
-    def malloc(self, nbytes: int | str) -> Buffer:
+    def malloc(self, nbytes: float | str) -> Buffer:
         """Uninitialised bytes."""
         nbytes = integer("nbytes", size("nbytes", nbytes), 1, 1 << 62)
         return Buffer(allocate(_current(), nbytes).view((nbytes,), "uint8"))
@@ -58,6 +59,7 @@ class Runtime:
         value = integer("value", value, 0, 255)
         array = _contiguous("memory", memory, written=True)
         if isinstance(array, DeviceArray):
+            VersionCounters([memory]).increment()
             _queue(array, stream, "cuMemsetD8Async", array.address, value, array.nbytes)
         elif array.size:
             raise ValueError("memory is on the host, and memset is for a GPU's.")
@@ -78,6 +80,7 @@ class Runtime:
             return
         if stream is None and len(on_gpu) == 2:  # Each may have a current stream of its own.
             mark(on_gpu[1].device, callers_stream(on_gpu[1], None)).synchronize()
+        VersionCounters([dst]).increment()
         _queue(on_gpu[0], stream, "cuMemcpyAsync", start_of(to), start_of(source), to.nbytes)
 
     def ipc_export(self, memory: Any) -> bytes:

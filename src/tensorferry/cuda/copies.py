@@ -45,7 +45,7 @@ def as_tensor(array: DeviceArray, framework: str) -> Any:
 
 
 def marks(arrays: Iterable[DeviceArray], stream: object) -> list[Event]:
-    """The caller's work on the arrays so far. Call it on the caller's thread."""
+    """Events for the work queued on the arrays' streams. Call it on the caller's thread."""
     kinds = {(array.device, array.framework): array for array in arrays}
     return [mark(array.device, callers_stream(array, stream)) for array in kinds.values()]
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorferry.errors import CudaError, Unavailable
-from tensorferry.lifetime import LockPerProcess
+from tensorferry.lifetime import Origin, PerProcess
 
 INSTALL = "pip install 'tensorferry[cuda]'"
 
@@ -40,7 +40,7 @@ class Driver:
         except ImportError as error:
             raise Unavailable(f"GPU memory needs NVIDIA's bindings ({error}): {INSTALL}") from error
         self.api: Any = api
-        self.pid = os.getpid()
+        self.origin = Origin()
         try:
             self.call("cuInit", 0)
             self.devices: int = self.call("cuDeviceGetCount")
@@ -63,7 +63,7 @@ class Driver:
         raise CudaError(f"{name} failed with {status.name} ({int(status)}): {text.decode()}.")
 
     def check_process(self) -> None:
-        if self.pid != os.getpid():
+        if not self.origin.is_here():
             raise Unavailable(
                 "CUDA cannot be used in a child that was forked after its parent had used it. "
                 "Start the process with the 'spawn' method."
@@ -89,15 +89,13 @@ class Driver:
 
     def capability(self, device: int) -> int:
         """Compute capability 8.6 is 86."""
-        names, handle = self.api.CUdevice_attribute, self.call("cuDeviceGet", device)
-        major, minor = (
-            self.call("cuDeviceGetAttribute", attribute, handle)
-            for attribute in (
-                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        return int(10 * major + minor)
+        major = self.attribute(device, "COMPUTE_CAPABILITY_MAJOR")
+        return 10 * major + self.attribute(device, "COMPUTE_CAPABILITY_MINOR")
+
+    def attribute(self, device: int, name: str) -> int:
+        """`name` is what follows CU_DEVICE_ATTRIBUTE_."""
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", attribute, self.call("cuDeviceGet", device)))
 
     def reset(self, device: int) -> None:
         with self._lock:
@@ -149,7 +147,7 @@ class Context:
 
 
 _driver: Driver | None = None
-_loading = LockPerProcess()
+_loading = PerProcess(threading.Lock)
 
 
 def load_driver() -> Driver:

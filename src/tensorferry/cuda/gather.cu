@@ -1,4 +1,4 @@
-// Copies one walk to another, as native/gather.cpp lays them out in a table of 64-bit words:
+// Copies one walk to another, as native/copy/gather.cpp lays them out in a table of 64-bit words:
 //
 //   table:    the number of stretches, and the index of the first; then groups; then stretches
 //   group:    run, loops, rows; (count, stride) of each loop, innermost first; the rows; the bases
@@ -83,9 +83,7 @@ __device__ void move_tile(const Word* table, const Word* stretch, Word access) {
   }
 }
 
-extern "C" __global__ void gather(const Word* table, Word tiles) {
-  const Word tile = (static_cast<Word>(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
-  if (tile >= tiles) return;
+__device__ void gather_tile(const Word* table, Word tile) {
   const Word* stretch = table + __ldg(table + 1);
 #pragma unroll 1
   for (Word count = __ldg(table); count > 1; count -= count / 2) {
@@ -105,4 +103,12 @@ extern "C" __global__ void gather(const Word* table, Word tiles) {
     default:
       return move_tile<unsigned char>(table, stretch, access);
   }
+}
+
+// A grid of any size moves all the tiles, so a small one can leave most of the GPU to the model.
+extern "C" __global__ void gather(const Word* table, Word tiles) {
+  const Word warps = static_cast<Word>(gridDim.x) * blockDim.x / kWarp;
+  const Word first = (static_cast<Word>(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
+#pragma unroll 1
+  for (Word tile = first; tile < tiles; tile += warps) gather_tile(table, tile);
 }

@@ -1,4 +1,4 @@
-"""GPU memory across processes. CUDA's handle names a whole allocation; ours a tensor within it."""
+"""GPU memory across processes. CUDA's handle names a whole allocation; ours, a tensor in it."""
 
 import ctypes
 import secrets
@@ -38,7 +38,7 @@ _opening = threading.RLock()
 
 def _process() -> bytes:
     # With the pid, since children that were forked before CUDA started share the random part.
-    return _THIS_PROCESS + load_driver().pid.to_bytes(4, "little")
+    return _THIS_PROCESS + load_driver().origin.pid.to_bytes(4, "little")
 
 
 def _number_at(context: Context, address: int) -> int:

@@ -1,6 +1,7 @@
 """The gather kernel: compiled by NVRTC at first use, and loaded once on each GPU."""
 
 import functools
+import os
 import pathlib
 from typing import Any
 
@@ -11,6 +12,9 @@ from tensorferry.cuda.driver import INSTALL, Context
 from tensorferry.errors import CudaError, Unavailable
 
 SOURCE = pathlib.Path(__file__).with_name("gather.cu")
+GRID_CAP = "TENSORFERRY_GATHER_GRID"
+LARGEST_GRID = 2**31 - 1  # CUDA's own limit.
+_DEFAULT_GRID_CAP = 32
 _THREADS = 256
 _TILES_PER_BLOCK = _THREADS // 32
 
@@ -57,9 +61,17 @@ def load(context: Context) -> object:
     return context.call("cuModuleGetFunction", module, b"gather")
 
 
-def launch(context: Context, stream: int, table: int, tiles: int) -> None:
+def grid_cap() -> int:
+    """The most thread blocks for one launch. A lane's go ahead of the model's waiting ones."""
+    text = os.environ.get(GRID_CAP, "").strip() or str(_DEFAULT_GRID_CAP)
+    if not (text.isdecimal() and 1 <= int(text) <= LARGEST_GRID):
+        raise ValueError(f"{GRID_CAP} must be a number from 1 to {LARGEST_GRID}, not {text!r}.")
+    return int(text)
+
+
+def launch(context: Context, stream: int, table: int, tiles: int, cap: int) -> None:
     """`table` is the address on the GPU of what `_native.gather_table` made."""
     arguments = np.array([table, tiles], np.uint64)
     pointers = np.array([address_of(arguments), address_of(arguments) + 8], np.uint64)
-    grid, block = (-(-tiles // _TILES_PER_BLOCK), 1, 1), (_THREADS, 1, 1)
+    grid, block = (min(-(-tiles // _TILES_PER_BLOCK), cap), 1, 1), (_THREADS, 1, 1)
     context.call("cuLaunchKernel", load(context), *grid, *block, 0, stream, address_of(pointers), 0)

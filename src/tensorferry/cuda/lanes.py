@@ -1,6 +1,7 @@
-"""Lanes: our own streams, each with the memory that one copy at a time needs.
+"""A lane is a private CUDA stream, with the pinned and device buffers for one copy at a time.
 
-A lane's stream never waits for a caller's: the host does that first. So draining it is quick.
+The host waits for the caller's stream before it queues a copy. So a lane's stream never depends on
+another, and synchronising it is quick.
 """
 
 import collections
@@ -68,7 +69,7 @@ class Lane:
         with self.gate.queueing:
             if tiles and not self.gate.closed:
                 self.context.call("cuMemcpyAsync", table, address_of(words), words.nbytes, stream)
-                kernel.launch(self.context, stream, table, tiles)
+                kernel.launch(self.context, stream, table, tiles, kernel.grid_cap())
 
     def stage(self, there: Walk, slot: Array, *, to_gpu: bool) -> Event:
         """Copy between pieces on the GPU and a slot of the same size."""
@@ -110,7 +111,8 @@ def borrow(device: int, gate: DeviceGate | None = None) -> Iterator[Lane]:
 
 
 def prepare(device: int) -> None:
-    """Do now what would otherwise hold up, or fail, the first transfer."""
+    """Load the kernel and allocate the slots, which could delay or fail the first transfer."""
+    kernel.grid_cap()  # Refuses a bad setting.
     with borrow(device) as lane:
         kernel.load(lane.context)
         lane.slot(SLOTS - 1)

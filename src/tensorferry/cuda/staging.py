@@ -1,4 +1,4 @@
-"""Between a GPU and the host, a chunk at a time, through a lane's pinned slots.
+"""Copies between a GPU and the host, a chunk at a time, through a lane's pinned slots.
 
 The GPU copies one chunk while the host deals with another. A chunk is valid only during its call.
 """
@@ -15,35 +15,35 @@ OnChunk = Callable[[Array, int], object]  # The chunk's bytes, and their positio
 
 
 def download(device: int, source: Walk, read: OnChunk) -> None:
-    """Show the host all the bytes of a walk on the GPU, in order."""
+    """Call `read` with each chunk of a walk on the GPU, in order."""
     with borrow(device) as lane:
-        coming: collections.deque[tuple[Event, Array, int]] = collections.deque()
+        downloads: collections.deque[tuple[Event, Array, int]] = collections.deque()
 
         def deliver() -> None:
-            arrival, chunk, start = coming.popleft()
+            arrival, chunk, start = downloads.popleft()
             arrival.synchronize()
             read(chunk, start)
 
         for number, start in enumerate(range(0, source.nbytes, SLOT_BYTES)):
             chunk = lane.slot(number)[: source.nbytes - start]
             arrival = lane.stage(source.part(start, len(chunk)), chunk, to_gpu=False)
-            coming.append((arrival, chunk, start))
-            if len(coming) == SLOTS:
+            downloads.append((arrival, chunk, start))
+            if len(downloads) == SLOTS:
                 deliver()
-        while coming:
+        while downloads:
             deliver()
 
 
 def upload(device: int, destination: Walk, write: OnChunk, gate: DeviceGate | None = None) -> None:
-    """Have the host supply all the bytes of a walk on the GPU, in order.
+    """Call `write` to fill each chunk of a walk on the GPU, in order.
 
-    Once the gate is closed they are still asked for, so that a socket stays in step, and dropped.
+    Once the gate is closed, chunks are still filled, so that a socket stays in step, but dropped.
     """
     with borrow(device, gate) as lane:
-        leaving: collections.deque[Event] = collections.deque()
+        uploads: collections.deque[Event] = collections.deque()
         for number, start in enumerate(range(0, destination.nbytes, SLOT_BYTES)):
-            if len(leaving) == SLOTS:
-                leaving.popleft().synchronize()
+            if len(uploads) == SLOTS:
+                uploads.popleft().synchronize()
             chunk = lane.slot(number)[: destination.nbytes - start]
             write(chunk, start)
-            leaving.append(lane.stage(destination.part(start, len(chunk)), chunk, to_gpu=True))
+            uploads.append(lane.stage(destination.part(start, len(chunk)), chunk, to_gpu=True))

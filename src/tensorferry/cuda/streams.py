@@ -90,7 +90,7 @@ def callers_stream(array: DeviceArray, stream: object) -> int:
 
 
 def mark(device: int, stream: int) -> Event:
-    """What the caller has queued so far, which our copies must come after."""
+    """An event for the work that the caller has queued so far. Our copies wait for it."""
     context = context_of(device)
     refuse_capture(context, stream)
     return Event(context, stream)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry.arguments import integer, size
-from tensorferry.files.mapping import PathLike, file_size, map_private, open_regular, user_path
+from tensorferry import arguments
+from tensorferry.files.mapping import PathLike, file_size, map_private, open_regular
 from tensorferry.lifetime import Closing
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, itemsize
 from tensorferry.tensors.frameworks import converter
@@ -31,11 +31,11 @@ def frombuffer(
 class MmapStorage(Closing):
     """The first `nbytes` of a file, or all of it, mapped. Writes never reach the file."""
 
-    def __init__(self, path: PathLike, nbytes: int | str | None = None) -> None:
-        self.path = user_path(path)
+    def __init__(self, path: PathLike, nbytes: float | str | None = None) -> None:
+        self.path = arguments.path("path", path)
         with open_regular(self.path) as file:
             actual = file_size(file)
-            self.nbytes = actual if nbytes is None else size("nbytes", nbytes)
+            self.nbytes = actual if nbytes is None else arguments.size("nbytes", nbytes)
             if self.nbytes > actual:
                 raise ValueError(f"nbytes is {self.nbytes:,}, but {self.path} has {actual:,}.")
             self._memory: Array | None = map_private(file, self.nbytes)
@@ -57,7 +57,7 @@ def _slice(
     memory: Array, source: str, dtype: object, offset: int, count: int, framework: str
 ) -> Any:
     name = dtype_name(dtype)
-    offset, count = integer("offset", offset, 0), integer("count", count, -1)
+    offset, count = arguments.integer("offset", offset, 0), arguments.integer("count", count, -1)
     if offset > len(memory):
         raise ValueError(f"offset {offset:,} is past the end of {source}: {len(memory):,} bytes.")
     left = len(memory) - offset

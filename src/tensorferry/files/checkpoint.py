@@ -1,17 +1,14 @@
-"""Which files make up a checkpoint, given a file, an index or a folder."""
+"""The files that make up a checkpoint, and the index that lists them."""
 
 import json
 import os
-import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tensorferry.errors import Corrupt
 from tensorferry.files.header import MAX_HEADER, parse_object, refuse_other_formats
 from tensorferry.files.mapping import file_size, open_regular
-
-_INDEX = ".safetensors.index.json"
-_NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
+from tensorferry.files.names import UNFINISHED
 
 
 class MissingShard(Corrupt, FileNotFoundError):
@@ -22,40 +19,19 @@ class Checkpoint(NamedTuple):
     files: list[str]
     promised: dict[str, str]  # An index's tensors, each with its file.
     metadata: dict[str, str]
+    index_path: str | None = None
 
 
-def find_checkpoint(path: str) -> Checkpoint:
-    if os.path.isdir(path):
-        return _from_folder(path)
-    return _from_index(path) if path.endswith(".json") else Checkpoint([path], {}, {})
+def from_file(path: str) -> Checkpoint:
+    """A safetensors file alone, or all that an index names."""
+    if path.endswith(".json"):
+        return require_files(read_index(path))
+    _refuse_download_in_place(path)
+    return Checkpoint([path], {}, {})
 
 
-def _from_folder(folder: str) -> Checkpoint:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    indexes = [name for name in names if name.endswith(_INDEX)]
-    for name in ("model.safetensors", f"model{_INDEX}", *indexes[: len(indexes) == 1]):
-        if name in names:
-            return find_checkpoint(os.path.join(folder, name))
-    if indexes:
-        raise ValueError(f"{folder} has several checkpoints. Name one of: {', '.join(indexes)}.")
-    shards = [name for name in names if name.endswith(".safetensors")]
-    if not shards:
-        for name in names:
-            if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".pdparams")):
-                raise Corrupt(
-                    f"{folder} has no safetensors file, only what looks like a pickle checkpoint "
-                    f"({name}). Loading one can run code, so convert it to safetensors."
-                )
-        raise FileNotFoundError(f"{folder} has no .safetensors file.")
-    series = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_NUMBERED.fullmatch, shards) if m}
-    for stem, digits, ending, count in series:
-        first = 0 if f"{stem}{0:0{digits}}{ending}" in shards else 1
-        for number in range(first, first + count):
-            _shard(folder, f"{stem}{number:0{digits}}{ending}", folder)
-    return Checkpoint([os.path.join(folder, name) for name in shards], {}, {})
-
-
-def _from_index(path: str) -> Checkpoint:
+def read_index(path: str) -> Checkpoint:
+    """Its files may be missing."""
     with open_regular(path) as file:
         if file_size(file) > MAX_HEADER:
             raise Corrupt(f"Cannot open {path}: an index is at most 100 MB.")
@@ -72,22 +48,50 @@ def _from_index(path: str) -> Checkpoint:
         and all(isinstance(name, str) for name in weights.values())
     ):
         raise Corrupt(f"Cannot open {path}: it is not an index, with a weight_map of file names.")
-    # The folder as it was named: in a Hugging Face cache, following the link would leave it.
-    files = {
-        name: _shard(os.path.dirname(path), name, path) for name in sorted({*weights.values()})
-    }
+    files = {name: beside(path, name) for name in sorted({*weights.values()})}
     return Checkpoint(
         list(dict.fromkeys(files.values())),
         {tensor: files[name] for tensor, name in weights.items()},
         {key: v if isinstance(v, str) else json.dumps(v) for key, v in metadata.items()},
+        path,
     )
 
 
-def _shard(folder: str, name: str, checkpoint: str) -> str:
+def beside(path: str, name: str) -> str:
+    """The path of a file that the one at `path` names."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
-        raise Corrupt(f"Cannot open {checkpoint}: its shard {name!r} is outside its folder.")
-    path = os.path.join(folder, relative)
-    if not os.path.isfile(path):
-        raise MissingShard(f"Cannot open {checkpoint}: its shard {name!r} is missing.")
-    return path
+        raise Corrupt(f"Cannot open {path}: its shard {name!r} is outside its folder.")
+    # The folder as it was named: in a Hugging Face cache, following the link would leave it.
+    return os.path.join(os.path.dirname(path), relative)
+
+
+def require_files(checkpoint: Checkpoint) -> Checkpoint:
+    assert checkpoint.index_path
+    for path in checkpoint.files:
+        require_file(path, checkpoint.index_path)
+    return checkpoint
+
+
+def require_file(path: str, source: str) -> str:
+    """`source` is the index or folder that needs it."""
+    if os.path.isfile(path):
+        _refuse_download_in_place(path)
+        return path
+    if os.path.islink(path):
+        cause = f", since its link to {os.readlink(path)!r} is broken"
+    elif any(os.path.exists(path + ending) for ending in UNFINISHED):
+        cause = ", since its download has not finished"
+    else:
+        cause = ""
+    folder = source if os.path.isdir(source) else os.path.dirname(source)
+    name = path.removeprefix(os.path.join(folder, ""))
+    raise MissingShard(f"Cannot open {source}: its shard {name!r} is missing{cause}.")
+
+
+def _refuse_download_in_place(path: str) -> None:
+    """aria2 gives a file its name and full size at the start, so nothing in it shows the holes."""
+    if os.path.exists(f"{path}.aria2"):
+        raise MissingShard(
+            f"Cannot open {path}: its download has not finished, as its .aria2 file shows."
+        )

@@ -12,7 +12,7 @@ import msgspec
 from tensorferry.errors import Corrupt
 from tensorferry.files.mapping import file_size
 from tensorferry.tensors.aligned import ALIGNMENT
-from tensorferry.tensors.dtypes import DTYPES
+from tensorferry.tensors.dtypes import DTYPES, FLOAT4
 
 MAX_HEADER = 100_000_000
 METADATA = "__metadata__"
@@ -35,10 +35,11 @@ _NAMES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-CODES = {name: code for code, name in _NAMES.items()}
-# Code: name and bits. A file with the packed types opens, though those tensors cannot be viewed.
+_F4 = "float4_e2m1fn"
+CODES = {name: code for code, name in _NAMES.items()} | {_F4: "F4"}
+# Code: name and bits. A shape counts values, also where several share a byte.
 _TYPES = {code: (name, DTYPES[name][1]) for code, name in _NAMES.items()} | {
-    "F4": ("float4_e2m1fn", 4),
+    "F4": (_F4, 4),
     "F6_E2M3": ("float6_e2m3fn", 6),
     "F6_E3M2": ("float6_e3m2fn", 6),
 }
@@ -62,6 +63,29 @@ class Header(NamedTuple):
     tensors: dict[str, tuple[TensorInfo, int]]  # With each one's offset in the file, in that order.
     metadata: dict[str, str]
     file_size: int
+
+
+def file_info(dtype: str, shape: tuple[int, ...], nbytes: int) -> TensorInfo:
+    """How a file describes a tensor. It counts float4 values along the last axis, and not pairs."""
+    if dtype == FLOAT4:
+        if not shape:
+            raise ValueError(f"safetensors needs an axis for {dtype}. Use .reshape(1).")
+        return TensorInfo(_F4, (*shape[:-1], 2 * shape[-1]), nbytes)
+    if dtype not in CODES:
+        raise ValueError(f"safetensors has no {dtype}.")
+    return TensorInfo(dtype, shape, nbytes)
+
+
+def tensor_form(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape of the tensor that a file describes: the inverse of `file_info`."""
+    if info.dtype in DTYPES:
+        return info.dtype, info.shape
+    if info.dtype != _F4:
+        raise TypeError(f"{info.dtype} is packed into parts of a byte, which no view can show.")
+    pairs, odd = divmod(info.shape[-1], 2)
+    if odd:
+        raise TypeError(f"{_F4} is packed in pairs, but the last axis of {info.shape} is odd.")
+    return FLOAT4, (*info.shape[:-1], pairs)
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -98,6 +122,8 @@ def refuse_other_formats(path: str, start: bytes) -> None:
         )
     elif start.startswith(b"GGUF"):
         what = "a GGUF file, not safetensors"
+    elif re.match(rb"\s*<(!doctype|html|\?xml)", start, re.IGNORECASE):
+        what = "a web page, as a download that failed can leave"
     else:
         return
     raise Corrupt(f"Cannot open {path}: it is {what}.")

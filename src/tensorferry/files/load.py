@@ -9,18 +9,21 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
+from tensorferry import arguments
 from tensorferry.capacity import require_memory
 from tensorferry.cuda import copies
 from tensorferry.cuda.driver import context_of
 from tensorferry.cuda.memory import allocate
 from tensorferry.errors import Corrupt, Missing
-from tensorferry.files.checkpoint import find_checkpoint
-from tensorferry.files.header import Header, TensorInfo, read_header
-from tensorferry.files.mapping import PathLike, map_private, open_regular, user_path
+from tensorferry.files.checkpoint import Checkpoint, from_file
+from tensorferry.files.folder import from_folder
+from tensorferry.files.header import Header, TensorInfo, read_header, tensor_form
+from tensorferry.files.mapping import PathLike, map_private, open_regular
 from tensorferry.lifetime import Closing
+from tensorferry.limits import naming_limits, submit
 from tensorferry.tensors import accelerators
 from tensorferry.tensors.aligned import aligned_copy, aligned_empty
-from tensorferry.tensors.dtypes import DTYPES, Array, carrier
+from tensorferry.tensors.dtypes import Array, carrier
 from tensorferry.tensors.frameworks import converter
 
 # A network mount is bound by its latency, so there are more readers than cores.
@@ -49,16 +52,14 @@ class Weights(Closing, Mapping[str, Any]):
         self._convert = convert
 
     def info(self, name: str) -> TensorInfo:
-        """A tensor's dtype, shape and size, without touching its bytes."""
+        """A tensor's dtype, shape and size as its file gives them, without touching its bytes."""
         return self._stored(name).info
 
     def __getitem__(self, name: str) -> Any:
         stored = self._stored(name)
-        dtype = stored.info.dtype
         try:
-            if dtype not in DTYPES:
-                raise TypeError(f"{dtype} is packed into parts of a byte, which no view can show.")
-            array = np.ndarray(stored.info.shape, carrier(dtype), stored.memory, stored.offset)
+            dtype, shape = tensor_form(stored.info)
+            array = np.ndarray(shape, carrier(dtype), stored.memory, stored.offset)
             return self._convert(array if array.flags.aligned else aligned_copy(array), dtype)
         except TypeError as error:
             raise TypeError(f"Cannot load tensor {name!r} of {stored.path}: {error}") from None
@@ -91,6 +92,7 @@ class Weights(Closing, Mapping[str, Any]):
         return stored
 
 
+@naming_limits
 def load(
     path: PathLike, *, framework: str = "numpy", device: object = None, mmap: bool = True
 ) -> Weights:
@@ -100,24 +102,35 @@ def load(
     tensor is read now, in parallel. With a `device`, a tensor is copied there when it is looked up.
     """
     convert = _converter(framework, device)
-    path = user_path(path)
-    checkpoint = find_checkpoint(path)
+    path = arguments.path("path", path)
+    checkpoint = from_folder(path) if os.path.isdir(path) else from_file(path)
     tensors: dict[str, _Stored] = {}
     metadata: dict[str, str] = {}
     for shard in checkpoint.files:
         with open_regular(shard) as file:
             header = read_header(file)
+            header = _own_tensors(header, shard, checkpoint)
             for name in header.tensors.keys() & tensors.keys():
                 raise Corrupt(
                     f"Cannot open {path}: tensor {name!r} is a duplicate, in both "
-                    f"{tensors[name].path} and {shard}."
+                    f"{tensors[name].path} and {shard}. If they are two checkpoints, name one."
                 )
             tensors |= (_map if mmap else _read)(file, header)
             metadata |= header.metadata
     for name, shard in checkpoint.promised.items():
-        if name not in tensors or tensors[name].path != shard:
-            raise Corrupt(f"Cannot open {path}: tensor {name!r} is not in {shard}, as it says.")
+        if name not in tensors:
+            raise Corrupt(
+                f"Cannot open {checkpoint.index_path}: tensor {name!r} is not in {shard}, as it "
+                "says. The index and that file may be of different saves."
+            )
     return Weights(path, tensors, metadata | checkpoint.metadata, convert)
+
+
+def _own_tensors(header: Header, shard: str, checkpoint: Checkpoint) -> Header:
+    """Without those that the index takes from another file."""
+    place = checkpoint.promised.get
+    own = {name: entry for name, entry in header.tensors.items() if place(name, shard) == shard}
+    return header._replace(tensors=own)
 
 
 def _converter(framework: str, device: object) -> _Convert:
@@ -161,7 +174,7 @@ def _read(file: BinaryIO, header: Header) -> dict[str, _Stored]:
             tensors[name] = _Stored(info, file.name, memory, 0)
             for start in range(0, info.nbytes, _READ_BYTES):
                 part = memory[start : start + _READ_BYTES]
-                reads.append(readers.submit(fill, part, offset + start))
+                reads.append(submit(readers.submit, fill, part, offset + start))
     for read in reads:
         read.result()
     return tensors

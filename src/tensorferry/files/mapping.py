@@ -8,15 +8,13 @@ from typing import BinaryIO
 import numpy as np
 
 from tensorferry import _native
+from tensorferry.limits import naming_limits
 from tensorferry.tensors.dtypes import Array
 
 PathLike = str | os.PathLike[str]
 
 
-def user_path(path: PathLike) -> str:
-    return os.path.expanduser(os.fsdecode(path))
-
-
+@naming_limits
 def open_regular(path: str) -> BinaryIO:
     """Opening a pipe would wait for a writer, and neither it nor a device can be mapped."""
     mode = os.stat(path).st_mode
@@ -29,11 +27,12 @@ def file_size(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 
 
+@naming_limits
 def map_private(file: BinaryIO, nbytes: int) -> Array:
     """The file's first bytes. Writes stay in this process, and the file may then be closed."""
     if not nbytes:
         return np.empty(0, np.uint8)
-    flags = mmap.MAP_PRIVATE | _native.MAP_NORESERVE  # So it may be larger than memory.
+    flags = mmap.MAP_PRIVATE | _native.MAP_NORESERVE  # Lets the file be larger than memory.
     try:
         return _native.map(file.fileno(), nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags)
     except OSError as error:

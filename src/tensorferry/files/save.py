@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry.arguments import refusal
+from tensorferry import arguments
 from tensorferry.cuda import copies, staging
 from tensorferry.files.atomic import replacing
-from tensorferry.files.header import CODES, METADATA, TensorInfo, encode_header
-from tensorferry.files.mapping import PathLike, user_path
+from tensorferry.files.header import METADATA, TensorInfo, encode_header, file_info
+from tensorferry.files.mapping import PathLike
+from tensorferry.limits import naming_limits
 from tensorferry.tensors.aligned import ALIGNMENT
-from tensorferry.tensors.bits import readable_bits
+from tensorferry.tensors.bits import storable_bits
 from tensorferry.tensors.device import DeviceArray, walk_over
 from tensorferry.tensors.dtypes import Array
 
 _CHUNK_BYTES = 4 << 20  # The most of a strided tensor that is copied at once.
 
 
+@naming_limits
 def save(
     tensors: Mapping[str, Any],
     path: PathLike,
@@ -44,7 +46,7 @@ def save(
     # The format allows no padding. In this order, as many as can be are aligned for every use.
     infos = dict(sorted(infos.items(), key=lambda item: -math.gcd(item[1].nbytes, ALIGNMENT)))
     header = encode_header(infos, metadata or {})
-    with replacing(user_path(path)) as file:
+    with replacing(arguments.path("path", path)) as file:
         # A full disk shows now, and the writes that follow need not find room page by page.
         os.posix_fallocate(file.fileno(), 0, len(header) + sum(i.nbytes for i in infos.values()))
         file.write(header)
@@ -64,14 +66,12 @@ def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array |
     if not isinstance(name, str):
         raise TypeError(f"A tensor's name must be a str, not {name!r}.")
     try:
-        array, dtype = readable_bits(tensors[name])
+        array, dtype = storable_bits(tensors[name])
         if name == METADATA:
             raise ValueError("the format keeps that name for itself.")
-        if dtype not in CODES:
-            raise ValueError(f"safetensors has no {dtype}.")
+        return file_info(dtype, array.shape, array.nbytes), array
     except (TypeError, ValueError) as error:
-        raise refusal(f"Cannot save tensor {name!r}", error) from None
-    return TensorInfo(dtype, array.shape, array.nbytes), array
+        raise arguments.refusal(f"Cannot save tensor {name!r}", error) from None
 
 
 def _contiguous_chunks(array: Array) -> Iterator[Array]:

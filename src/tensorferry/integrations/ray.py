@@ -12,28 +12,29 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tensorferry.arguments import integer
+from tensorferry.arguments import integer, path
 from tensorferry.errors import TensorferryError, Unavailable
+from tensorferry.net.address import join
+from tensorferry.net.auth import Token
+from tensorferry.net.dial import probe
+from tensorferry.net.reactor import log
+from tensorferry.node.cluster.directory import Server
 from tensorferry.store.client import Store
-from tensorferry.store.cluster.directory import Server
 from tensorferry.store.embedded import EmbeddedNode, Start
 from tensorferry.store.protocol import check_sizes
-from tensorferry.transfer.auth import Token
-from tensorferry.transfer.dial import probe
-from tensorferry.transfer.reactor import log
 
 __all__ = ["local_store", "start", "stop"]
 
 _RESTART_SECONDS = 60
-_keepers: dict[str, Any] = {}  # By job and Ray node. An actor ends with the last handle to it.
+_actors: dict[str, Any] = {}  # By job and Ray node. An actor ends with the last handle to it.
 
 
 def start(
     directory: str,
     *,
-    capacity: int | str = "1GiB",
+    capacity: float | str = "1GiB",
     dir: str | os.PathLike[str] | None = None,
-    disk_capacity: int | str | None = None,
+    disk_capacity: float | str | None = None,
     port: int = 0,
     token: str | bytes | None = None,
 ) -> list[str]:
@@ -43,16 +44,18 @@ def start(
     """
     Server(directory)
     memory, limit = check_sizes(capacity, dir, disk_capacity)
+    if dir is not None:
+        path("dir", dir)  # Each host expands it for itself.
     port, key = integer("port", port, 0, 65535), Token(token)
     if not ray.is_initialized():
         raise ValueError("Call ray.init() first.")
-    keepers, on_host = {}, Counter[str]()
+    actors, on_host = {}, Counter[str]()
     for node in (node for node in ray.nodes() if node["Alive"]):
         identity, host = node["NodeID"], node["NodeManagerAddress"]
         on_host[host] += 1
         place = f"{ray.get_runtime_context().get_job_id()} {identity}"
-        if place in _keepers:
-            keepers[place] = _keepers[place]
+        if place in _actors:
+            actors[place] = _actors[place]
             continue
         there = {
             "num_cpus": 0,
@@ -61,42 +64,42 @@ def start(
         # The port is chosen once, so that clients find a restarted node where it was.
         chosen = port or ray.remote(_free_port).options(**there).remote(host)
         name = f"{host}-{on_host[host]}"
-        folder = None if dir is None else os.fsencode(os.path.join(dir, name))
-        keepers[place] = (
-            ray.remote(_Keeper)
+        folder = None if dir is None else (os.fsdecode(dir), name)
+        actors[place] = (
+            ray.remote(_NodeActor)
             .options(name=_name(identity), max_restarts=-1, **there)
             .remote(directory, host, chosen, memory, folder, limit, token)
         )
     try:
-        outcomes = ray.get([keeper.describe.remote() for keeper in keepers.values()])
+        outcomes = ray.get([actor.describe.remote() for actor in actors.values()])
         addresses = [_accepted(outcome)[0] for outcome in outcomes]
         for address in addresses:  # Hosts with different tokens would fail only much later.
             probe(address, key)
     except BaseException:
-        _end([keeper for place, keeper in keepers.items() if place not in _keepers])
+        _end([actor for place, actor in actors.items() if place not in _actors])
         raise
-    _keepers.clear()
-    _keepers.update(keepers)
+    _actors.clear()
+    _actors.update(actors)
     return addresses
 
 
 def local_store() -> Store:
     """This process's client of the node on its own Ray node. It is shared, so do not close it."""
     try:
-        keeper = ray.get_actor(_name(ray.get_runtime_context().get_node_id()))
+        actor = ray.get_actor(_name(ray.get_runtime_context().get_node_id()))
     except ValueError:
         raise Unavailable(
             "This Ray node has no store. Call tensorferry.integrations.ray.start in the driver, "
             "and again whenever Ray gains nodes."
         ) from None
-    return _connect(keeper)
+    return _connect(actor)
 
 
 def stop() -> None:
     """Flush and stop the nodes that this process started."""
-    keepers = list(_keepers.values())
-    _keepers.clear()
-    if ray.is_initialized() and (failure := _end(keepers)):
+    actors = list(_actors.values())
+    _actors.clear()
+    if ray.is_initialized() and (failure := _end(actors)):
         raise failure
 
 
@@ -105,8 +108,8 @@ def _name(identity: str) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _connect(keeper: Any) -> Store:
-    asked = keeper.describe.options(max_task_retries=-1).remote()
+def _connect(actor: Any) -> Store:
+    asked = actor.describe.options(max_task_retries=-1).remote()
     try:
         outcome = ray.get(asked, timeout=_RESTART_SECONDS)
     except ray.exceptions.RayError as error:
@@ -121,12 +124,12 @@ def _accepted(outcome: tuple[str, Any] | TensorferryError) -> tuple[str, Any]:
     return outcome
 
 
-def _end(keepers: list[Any]) -> TensorferryError | None:
+def _end(actors: list[Any]) -> TensorferryError | None:
     failure = None
-    for keeper, stopped in [(keeper, keeper.stop.remote()) for keeper in keepers]:
+    for actor, stopped in [(actor, actor.stop.remote()) for actor in actors]:
         with contextlib.suppress(ray.exceptions.RayError):  # Its Ray node has gone.
             failure = ray.get(stopped) or failure
-        ray.kill(keeper)
+        ray.kill(actor)
     return failure
 
 
@@ -136,8 +139,8 @@ def _free_port(host: str) -> int:
         return int(server.getsockname()[1])
 
 
-class _Keeper:
-    """The actor that owns a node. Either one's end is the other's, and Ray then restarts both."""
+class _NodeActor:
+    """The actor that owns a node. If either dies so does the other, and Ray restarts both."""
 
     def __init__(
         self,
@@ -145,13 +148,14 @@ class _Keeper:
         host: str,
         port: int,
         capacity: int,
-        folder: bytes | None,
+        within: tuple[str, str] | None,
         disk_capacity: int | None,
         token: str | bytes | None,
     ) -> None:
         self._token, self._stopping = token, False
         self._node: EmbeddedNode | TensorferryError
-        listen, folder = f"[{host}]:{port}", folder and os.path.expanduser(folder)
+        listen = join(host, port)
+        folder = os.fsencode(os.path.join(path("dir", within[0]), within[1])) if within else None
         try:
             settings = Start(
                 Token(token).reveal(), capacity, folder, disk_capacity, listen, directory
@@ -165,7 +169,7 @@ class _Keeper:
                 time.sleep(1)
                 os._exit(1)
         else:
-            threading.Thread(target=self._follow, args=[self._node], daemon=True).start()
+            threading.Thread(target=self._exit_with, args=[self._node], daemon=True).start()
 
     def describe(self) -> tuple[str, str | bytes | None] | TensorferryError:
         node = self._node
@@ -180,7 +184,7 @@ class _Keeper:
             return error
         return None
 
-    def _follow(self, node: EmbeddedNode) -> None:
+    def _exit_with(self, node: EmbeddedNode) -> None:
         node.process.wait()
         if not self._stopping:
             os._exit(1)

@@ -1,11 +1,13 @@
 """The store as a storage backend of TransferQueue. Importing this registers it as "Tensorferry"."""
 
 import contextlib
+import functools
 import secrets
 import weakref
 from typing import Any
 
 import numpy as np
+from transfer_queue.client import AsyncTransferQueueClient
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 from transfer_queue.storage.clients.base import StorageClientFactory, StorageKVClient
 from transfer_queue.storage.managers.base import KVStorageManager, StorageManagerFactory
@@ -19,6 +21,11 @@ __all__ = ["BACKEND"]
 
 BACKEND = "Tensorferry"
 _OPTIONS = ("address", "transport", "capacity", "dir", "disk_capacity")
+_CANNOT_LOAD = (
+    f"The {BACKEND} backend cannot load a TransferQueue checkpoint: it does not restore the "
+    "values, so keys would read other rows' data. Nothing was changed. Use the SimpleStorage "
+    "backend for a job that resumes from checkpoints."
+)
 
 
 class _Job:
@@ -85,14 +92,32 @@ class _Manager(KVStorageManager):
     def __init__(self, controller_info: Any, config: Any, zmq_context: Any = None) -> None:
         super().__init__(controller_info, {**config, "client_name": BACKEND}, zmq_context)
 
+    async def load_checkpoint(self, checkpoint_dir: str) -> None:
+        raise NotImplementedError(_CANNOT_LOAD)
+
     def close(self) -> None:
         super().close()
         if client := getattr(self, "storage_client", None):
             client.store.close()
 
 
+_load_controller = AsyncTransferQueueClient.async_load_controller_checkpoint
+
+
+@functools.wraps(_load_controller)
+async def _load_controller_unless_ours(self: Any, *args: Any, **options: Any) -> None:
+    if isinstance(getattr(self, "storage_manager", None), _Manager):
+        raise NotImplementedError(_CANNOT_LOAD)
+    await _load_controller(self, *args, **options)
+
+
+# For a checkpoint without values, TransferQueue asks no backend. It restores only its controller,
+# whose old indexes may since have been given to other rows.
+AsyncTransferQueueClient.async_load_controller_checkpoint = _load_controller_unless_ours
+
+
 def _stored(cell: Any) -> Any:
-    """A tensor stands for itself. Other cells are tagged, since numpy's text is no store value."""
+    """Tags every cell but a tensor, since numpy strings cannot be stored as they are."""
     if type(cell).__name__ == "NonTensorData":
         cell = cell.data
     if isinstance(cell, np.ndarray | np.generic) and cell.dtype.kind in "OSU":
@@ -103,7 +128,8 @@ def _stored(cell: Any) -> Any:
 
 def _restored(value: Any) -> Any:
     if type(value) is not tuple:
-        return value.copy() if isinstance(value, np.ndarray) else value  # Its users write to it.
+        # A copy, since TransferQueue's users write to the arrays that they get.
+        return value.copy() if isinstance(value, np.ndarray) else value
     if len(value) == 1:
         return value[0]
     items, dtype, shape = value

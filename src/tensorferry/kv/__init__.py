@@ -1,1 +1,1 @@
-"""Handing paged KV caches from prefill workers to decode workers."""
+"""Paged KV caches as shards, and the public classes that hand them over and store them."""

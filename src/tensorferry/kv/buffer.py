@@ -4,16 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry.arguments import seconds
+from tensorferry.arguments import refusal, seconds
 from tensorferry.cuda.copies import on_host
 from tensorferry.errors import LayoutMismatch, Missing
-from tensorferry.kv.selection import check_request_id, integers
+from tensorferry.handoff.messages import check_request_id
+from tensorferry.kv.selection import integers
 from tensorferry.store import calls
 from tensorferry.store.client import Store, run_on
 from tensorferry.store.values import Source, unpack
 from tensorferry.tensors.bits import readable_bits
 from tensorferry.tensors.dtypes import Array
 from tensorferry.tensors.frameworks import framework_of, from_numpy
+from tensorferry.tensors.kinds import check_storable
 
 _PREFIX = "kvbuffer/"
 
@@ -33,6 +35,10 @@ class KVBuffer:
         """K and V are [layers, tokens, heads, dim]. `roi` masks the valid tokens; None is all."""
         tokens = _tokens(input_tokens)
         for name, tensor in (("key", key), ("value", value)):
+            try:
+                check_storable(tensor)
+            except TypeError as error:
+                raise refusal(f"Cannot insert {name}", error) from None
             shape = tuple((tensor if framework_of(tensor) else readable_bits(tensor).array).shape)
             if len(shape) != 4 or shape[1] != len(tokens):
                 raise ValueError(
@@ -80,7 +86,7 @@ def _tokens(input_tokens: Any) -> Array:
 def _mask(roi: Any, tokens: int) -> Array | None:
     if roi is None:
         return None
-    mask = on_host(roi) if framework_of(roi) else np.asarray(roi)
+    mask = on_host(roi) if hasattr(roi, "__dlpack__") else np.asarray(roi)
     if mask.shape != (tokens,) or not ((mask == 0) | (mask == 1)).all():
         raise ValueError(f"roi must be a mask with a true or false for each of {tokens} tokens.")
     return mask.astype(bool)

@@ -1,40 +1,50 @@
-"""The public face of the hand-off. It checks arguments, and leaves the work to the switchboard."""
+"""`KVEndpoint`: checks arguments, and hands a cache's shards and block tables to `handoff`."""
 
+import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorferry.arguments import seconds
 from tensorferry.cuda import lanes
-from tensorferry.kv.cache import PagedCache, memory_of
-from tensorferry.kv.handles import Incoming, Offer
-from tensorferry.kv.layout import served_heads
+from tensorferry.handoff.connections import Contents, NetworkSettings
+from tensorferry.handoff.endpoint import Endpoint
+from tensorferry.handoff.handles import Incoming, Offer
+from tensorferry.handoff.messages import Selection
+from tensorferry.handoff.tickets import check_one_for_each_rank, seal, unseal_all
+from tensorferry.kv.cache import Cache, grouped
+from tensorferry.kv.compatibility import check_peer, encode
+from tensorferry.kv.groups import Groups
 from tensorferry.kv.link import Link
-from tensorferry.kv.selection import Selection, check_destination, select
-from tensorferry.kv.switchboard import Settings, Switchboard
-from tensorferry.kv.tickets import Ticket, seal, unseal_all
-from tensorferry.lifetime import Closing, LockPerProcess
-from tensorferry.transfer.address import check as check_address
-from tensorferry.transfer.auth import Token
-from tensorferry.transfer.rdma.nics import Wishes
+from tensorferry.kv.selection import select
+from tensorferry.lifetime import Closing, Origin
+from tensorferry.limits import naming_limits
+from tensorferry.net.address import check as check_address
+from tensorferry.net.address import check_advertise
+from tensorferry.net.auth import Token
+from tensorferry.net.reconnect import Reconnector
+from tensorferry.transfer.memory import Memory
+from tensorferry.transfer.rdma.nics import NicOptions
 from tensorferry.transfer.transports import check_demand
 
 
 class KVEndpoint(Closing):
-    """Sends and receives the blocks of one PagedCache. Thread-safe.
+    """Sends and receives the blocks of one cache, or of a dict of groups. Thread-safe.
 
-    In every call, `block_ids` is the request's block table from token 0, the call concerns tokens
-    [start, num_tokens), and `digest` must be equal on both sides. On a GPU, a transfer comes after
-    the work queued so far on `stream`, or else on the framework's current stream.
+    In every call, `block_ids` is the request's block table from token 0, or a dict with one for
+    each group. The call concerns tokens [start, num_tokens), and `digest` must be equal on both
+    sides. On a GPU, a transfer comes after the work queued so far on `stream`, or else on the
+    framework's current stream.
     """
 
+    @naming_limits
     def __init__(
         self,
-        cache: PagedCache,
+        cache: Cache | Mapping[str, Cache],
         *,
-        listen: str = "127.0.0.1:0",
-        advertise: str | None = None,
+        listen: str | os.PathLike[str] = "127.0.0.1:0",
+        advertise: str | os.PathLike[str] | None = None,
         token: str | bytes | None = None,
         model: str | None = None,
         transport: str | None = None,
@@ -43,39 +53,39 @@ class KVEndpoint(Closing):
     ) -> None:
         if not isinstance(model, str | None):
             raise TypeError(f"model must be a name or None, not {type(model).__name__}.")
-        wishes = Wishes.of(nics, gid_index)
-        memory = memory_of(cache)
+        listen = check_address(listen, "listen", any_port=True)
+        advertise = check_advertise(advertise)
+        nic_options = NicOptions.of(nics, gid_index)
+        memory = grouped(cache)
         if memory.regions.device is not None:
             lanes.prepare(memory.regions.device)
         self.cache = cache
-        self._geometry = memory.geometry
+        self._groups = memory.groups
         self._unwritable = memory.unwritable
         self._token = Token(token)
-        self._settings: Settings | None = Settings(
-            memory,
-            self._token,
-            check_address(listen),
-            advertise,
-            model,
-            check_demand(transport),
-            wishes,
+        settings = NetworkSettings(
+            self._token, listen, advertise, check_demand(transport), nic_options
         )
-        self._board: Switchboard | None = None
-        self._open(self._settings)
+        contents = _contents(memory.groups, model)
+        self._reconnector = Reconnector(
+            functools.partial(_open, weakref.ref(self), Origin(), memory, contents, settings),
+            lambda: ValueError("This endpoint is closed."),
+        )
+        self._reconnector.get()
 
     @property
     def address(self) -> str:
         """What peers pass to `connect`."""
-        return self._running().address
+        return self._endpoint.address
 
     @property
     def issuer(self) -> str:
         """What `make_ticket` needs in order to make tickets for this endpoint's offers."""
-        return seal(self._running().issuer, self._token)
+        return seal(self._endpoint.issuer, self._token)
 
     def connect(self, addresses: Sequence[str]) -> Link:
         """A link to a decode worker, given one address for each of its ranks."""
-        return Link(self._running, self._geometry, addresses)
+        return Link(lambda: self._endpoint, self._groups, addresses)
 
     def expect(
         self,
@@ -89,11 +99,7 @@ class KVEndpoint(Closing):
     ) -> Incoming:
         """Receive what senders write under this id, before or after this call."""
         selection = self._destination(request_id, block_ids, num_tokens, start, digest, stream)
-        board = self._running()
-        after, arrival = board.memory.before_writing(stream), board.memory.arrival(selection)
-        with board.reactor.lock:
-            board.check_open()
-            return Incoming(board.receiver.expect(selection, after), self, arrival)
+        return Incoming(self._endpoint.expect(selection, stream), self, self._groups.layer_number)
 
     def offer(
         self,
@@ -111,20 +117,17 @@ class KVEndpoint(Closing):
 
         `ticket` is one that `make_ticket` made ahead of this call.
         """
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
+        selection = select(self._groups, request_id, block_ids, num_tokens, start, digest, stream)
         ttl = seconds("ttl", ttl)
-        board = self._running()
+        endpoint = self._endpoint
         if ticket is None:
-            issued = board.issuer.issue(request_id, early=False)
+            issued = endpoint.issuer.issue(request_id, early=False)
         else:
             [issued] = unseal_all([ticket], self._token)
-            if (issued.incarnation, issued.request) != (board.issuer.incarnation, request_id):
+            if (issued.incarnation, issued.request) != (endpoint.issuer.incarnation, request_id):
                 raise ValueError(f"This ticket is not this endpoint's for request {request_id!r}.")
         text = seal(issued, self._token)
-        after = board.memory.before_reading(selection, None, stream)
-        with board.reactor.lock:
-            board.check_open()
-            return Offer(board.sender.offers.add(issued.offer, selection, ttl, after), self, text)
+        return Offer(endpoint.offer(issued.offer, selection, ttl, stream), self, text)
 
     def fetch(
         self,
@@ -137,44 +140,38 @@ class KVEndpoint(Closing):
         stream: object = None,
     ) -> Incoming:
         """Receive an offer, given one ticket from each prefill rank. Never waits."""
-        opened = _one_for_each_rank(unseal_all(tickets, self._token))
+        opened = unseal_all(tickets, self._token)
+        check_one_for_each_rank(opened)
         selection = self._destination(
             opened[0].request, block_ids, num_tokens, start, digest, stream
         )
-        layout = self._geometry.layout
-        needed = [t for t in opened if served_heads(t.tp_size, t.tp_rank, layout)]
-        board = self._running()
-        after, arrival = board.memory.before_writing(stream), board.memory.arrival(selection)
-        with board.reactor.lock:
-            board.check_open()
-            incoming = Incoming(board.receiver.fetch(needed, selection, after), self, arrival)
-            for ticket in opened:
-                if ticket not in needed:
-                    board.receiver.release(ticket, selection.digest)
-        return incoming
+        needed = [t for t in opened if self._groups.is_served_by(t.rank)]
+        unneeded = [ticket for ticket in opened if ticket not in needed]
+        return Incoming(
+            self._endpoint.fetch(needed, unneeded, selection, stream),
+            self,
+            self._groups.layer_number,
+        )
 
     def release(self, tickets: Sequence[str]) -> None:
         """Tell the prefill ranks that this rank will not fetch. Never waits."""
         opened = unseal_all(tickets, self._token)
-        board = self._running()
-        with board.reactor.lock:
-            for ticket in opened:
-                board.receiver.release(ticket, None)
+        self._endpoint.release(opened)
 
     def renew(self, tickets: Sequence[str]) -> None:
         """Start the ttl of each offer afresh. Never waits."""
         opened = unseal_all(tickets, self._token)
-        board = self._running()
-        with board.reactor.lock:
-            for ticket in opened:
-                board.receiver.renew(ticket)
+        self._endpoint.renew(opened)
 
     def close(self) -> None:
         """End every transfer with Aborted. Afterwards nothing reads or writes the blocks."""
-        if board := self._board:
-            board.close()
-            self._finalizer.detach()
-        self._board = self._settings = None
+        if endpoint := self._reconnector.current:
+            endpoint.close()  # While it is still current, so that a second caller waits too.
+        self._reconnector.close()
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._reconnector.get()
 
     def _destination(
         self,
@@ -187,41 +184,32 @@ class KVEndpoint(Closing):
     ) -> Selection:
         if self._unwritable:
             raise ValueError(f"This cache cannot receive, because {self._unwritable}.")
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
-        check_destination(selection, self._geometry.layout)
-        return selection
-
-    def _open(self, settings: Settings) -> Switchboard:
-        self._board = board = Switchboard(settings)
-        self._finalizer = weakref.finalize(self, board.close_soon)
-        return board
-
-    def _running(self) -> Switchboard:
-        board, settings = self._board, self._settings
-        if board is None or settings is None:
-            raise ValueError("This endpoint is closed.")
-        if board.pid == os.getpid():
-            return board
-        # A forked child is a new peer. The parent still has the address, so it takes another.
-        with _reopening.mine():
-            if self._board is board:
-                self._open(settings.elsewhere())
-        return self._running()
-
-
-_reopening = LockPerProcess()
-
-
-def _one_for_each_rank(tickets: list[Ticket]) -> list[Ticket]:
-    if not tickets:
-        raise ValueError("fetch needs one ticket from each prefill rank, and got none.")
-    first = tickets[0]
-    if any((t.request, t.tp_size) != (first.request, first.tp_size) for t in tickets):
-        raise ValueError("These tickets are for different requests or different prefill workers.")
-    ranks = sorted(ticket.tp_rank for ticket in tickets)
-    if ranks != list(range(first.tp_size)):
-        raise ValueError(
-            f"fetch needs one ticket from each of {first.tp_size} prefill ranks, "
-            f"and got those of ranks {ranks}."
+        return select(
+            self._groups, request_id, block_ids, num_tokens, start, digest, stream, to_write=True
         )
-    return tickets
+
+
+def _contents(groups: Groups, model: str | None) -> Contents:
+    return Contents(
+        groups.rank,
+        groups.shards(),
+        len(groups.geometries),
+        model,
+        encode(groups.geometries),
+        functools.partial(check_peer, groups, model),
+    )
+
+
+def _open(
+    owner: "weakref.ref[KVEndpoint]",
+    origin: Origin,
+    memory: Memory,
+    contents: Contents,
+    settings: NetworkSettings,
+) -> Endpoint:
+    """An endpoint that closes once nothing refers to its owner. A forked child's is a new peer."""
+    endpoint = Endpoint(
+        memory, contents, settings if origin.is_here() else settings.on_a_free_port()
+    )
+    weakref.finalize(owner(), endpoint.close_soon)
+    return endpoint

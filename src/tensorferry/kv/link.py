@@ -1,47 +1,36 @@
-"""A prefill rank's line to all the ranks of one decode worker."""
+"""`Link`: streams a prefill rank's blocks to all the ranks of one decode worker."""
 
-import functools
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from tensorferry.arguments import integer, seconds
-from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError
-from tensorferry.kv.geometry import Geometry
-from tensorferry.kv.job import Job, Report
-from tensorferry.kv.layout import KVLayout
-from tensorferry.kv.messages import Abort
-from tensorferry.kv.peer import Consumer, telling
-from tensorferry.kv.selection import check_request_id, select
-from tensorferry.kv.switchboard import Switchboard, Target
-from tensorferry.kv.writes import Write
+import numpy as np
+
+from tensorferry.arguments import seconds
+from tensorferry.handoff.endpoint import Endpoint
+from tensorferry.handoff.job import Report
+from tensorferry.handoff.messages import Selection, check_request_id
+from tensorferry.kv.groups import Groups
+from tensorferry.kv.selection import select
 from tensorferry.lifetime import Closing
-from tensorferry.transfer import address as addresses
+from tensorferry.net.address import check as check_address
+
+_DIGESTS = str, bytes, type(None)
 
 
 class Link(Closing):
     """Made by `KVEndpoint.connect`. Thread-safe; it dials again if a decode rank restarts."""
 
     def __init__(
-        self, running: Callable[[], Switchboard], geometry: Geometry, ranks: Sequence[str]
+        self, endpoint: Callable[[], Endpoint], groups: Groups, ranks: Sequence[str]
     ) -> None:
-        self._running = running  # A method of the endpoint, so this keeps the endpoint open.
-        self._geometry = geometry
-        self._closed = False
-        self._key = object()  # Stands for this link in the switchboard, without keeping it alive.
+        self._endpoint = endpoint  # It refers to the KVEndpoint, and so keeps that open.
+        self._groups = groups
+        self._last: tuple[object, Selection] = None, Selection("", (), b"")
         given = [ranks] if isinstance(ranks, str | os.PathLike) else ranks
-        self._targets = [Target(addresses.check(address)) for address in given]
-        peers = self._meet()
-        found = sorted((peer.layout.tp_rank, peer.layout.tp_size) for peer in peers)
-        if not found or found != [(rank, len(found)) for rank in range(len(found))]:
-            raise LayoutMismatch(
-                "connect needs one address for each rank of one decode worker, and got: "
-                + (", ".join(f"rank {rank} of {size}" for rank, size in found) or "none")
-                + "."
-            )
-        self._served = {t: p.layout for t, p in zip(self._targets, peers, strict=True) if p.source}
+        addresses = [check_address(address) for address in given]
+        self._worker = endpoint().connect(addresses)
 
     def write_cache(
         self,
@@ -50,7 +39,7 @@ class Link(Closing):
         num_tokens: int,
         *,
         start: int = 0,
-        layer: int | None = None,
+        layer: int | tuple[str, int] | None = None,
         timeout: float | None = 60,
         digest: str | bytes | None = None,
         stream: object = None,
@@ -60,95 +49,40 @@ class Link(Closing):
         Do not change them until the future is done; then, in success or failure, they are free.
         On a GPU, the work that writes them need only be queued, on the current stream or `stream`.
         """
-        selection = select(self._geometry, request_id, block_ids, num_tokens, start, digest, stream)
-        if layer is not None:
-            layer = integer("layer", layer, 0, self._geometry.layout.layers - 1)
-        timeout = seconds("timeout", timeout)
-        board, sent = self._running(), _Sent(self)
-        after = board.memory.before_reading(selection, layer, stream)
-        with board.reactor.lock:
-            board.check_open()
-            if self._closed:
-                raise ValueError("This link is closed.")
-            write = board.sender.write(
-                self._key, sent, selection, layer, timeout, len(self._served), after
+        group, number = (None, None) if layer is None else self._groups.find_layer(layer)
+        # A request's layers come one by one with the same arguments, so those are checked once.
+        key = group is not None and _key(group, request_id, block_ids, num_tokens, start, digest)
+        last_key, selection = self._last
+        if not key or key != last_key:
+            selection = select(
+                self._groups, request_id, block_ids, num_tokens, start, digest, stream, only=group
             )
-            sent._job = weakref.ref(write)
-            if not self._served:  # Another rank has the same heads, and serves them.
-                write.end()
-            for target, layout in self._served.items():
-                board.reach(target, functools.partial(_announce, write, layout))
-        return sent
+            self._last = key, selection
+        timeout = seconds("timeout", timeout)
+        return self._endpoint().write(self._worker, selection, number, timeout, stream, self)
 
     def abort(self, request_id: str) -> None:
         """Fail the request's writes, and tell every decode rank at once. Never waits."""
-        message = Abort(check_request_id(request_id))
-        board = self._running()
-        with board.reactor.lock:
-            self._abort(board, message)
+        request = check_request_id(request_id)
+        self._endpoint().abort(self._worker, request)
 
     def close(self) -> None:
         """Abort the requests that have writes under way. The endpoint keeps the connections."""
-        self._closed = True
+        self._worker.closed = True
         try:
-            board = self._running()
+            endpoint = self._endpoint()
         except ValueError:  # The endpoint is closed, and has ended them.
             return
-        with board.reactor.lock:
-            for request in {write.request for write in board.sender.writes_of(self._key)}:
-                self._abort(board, Abort(request))
-
-    def _abort(self, board: Switchboard, message: Abort) -> None:
-        for target in self._targets:
-            board.reach(target, telling(message))
-        for write in board.sender.writes_of(self._key, message.request):
-            write.aborted = True
-            write.end(Aborted(f"Request {message.request!r} was aborted."))
-
-    def _meet(self) -> list[Consumer]:
-        board = self._running()
-        outcomes: list[Future[Consumer | TensorferryError]] = [Future() for _ in self._targets]
-        with board.reactor.lock:
-            for target, outcome in zip(self._targets, outcomes, strict=True):
-                board.reach(target, outcome.set_result)
-        peers = []
-        for outcome in outcomes:
-            if isinstance(peer := outcome.result(), TensorferryError):
-                raise peer
-            peers.append(peer)
-        return peers
+        endpoint.abort_unfinished(self._worker)
 
 
-class _Sent(Future[Report]):
-    """The future of a write. Cancelling it takes the blocks back first."""
-
-    def __init__(self, link: Link) -> None:
-        super().__init__()
-        self._job: weakref.ref[Job]
-        self._link = link  # Which keeps the endpoint open.
-        self._pid = os.getpid()
-
-    def cancel(self) -> bool:
-        job = self._job()
-        if job is None or self._pid != os.getpid():
-            return self.cancelled()
-        with job.reactor.lock:
-            stopped = job.stop(Aborted(f"The write of request {job.request!r} was cancelled."))
-        if stopped:
-            super().cancel()
-            self.set_running_or_notify_cancel()
-        return self.cancelled()
-
-
-def _announce(write: Write, layout: KVLayout, peer: Consumer | TensorferryError) -> None:
-    if isinstance(peer, TensorferryError):
-        write.end(peer)
-    elif (peer.layout.tp_size, peer.layout.tp_rank) != (layout.tp_size, layout.tp_rank):
-        write.end(
-            LayoutMismatch(
-                f"The peer at {peer.address} has restarted as another rank. Connect again.\n"
-                f"  before: {layout}\n  now:    {peer.layout}"
-            )
-        )
-    elif not write.ended:
-        write.announce(peer)
+def _key(group: str, request: Any, block_ids: Any, end: Any, start: Any, digest: Any) -> object:
+    """Equal for calls that select the same. None unless the arguments are of the usual types."""
+    if group and type(block_ids) is not dict:
+        return None
+    table = block_ids.get(group) if group else block_ids
+    is_usual = type(end) is type(start) is int and type(request) is str
+    if not (is_usual and type(table) in (list, np.ndarray) and isinstance(digest, _DIGESTS)):
+        return None
+    copy = table[:] if type(table) is list else (table.dtype, table.shape, table.tobytes())
+    return group, request, end, start, digest, copy

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tensorferry.kv.layout import KVLayout, head_range, value_dim
+from tensorferry.kv.heads import entries_of
+from tensorferry.kv.layout import Layout, StateLayout, keeps_every_token, value_dim
 from tensorferry.kv.selection import MAX_BLOCKS, integers
 
 Hashes = Sequence[bytes | str | int]
@@ -17,16 +18,30 @@ def digest(*facts: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
 
 
-def family(model: str, version: str | None, layout: KVLayout) -> str:
-    """What the keys of all ranks start with."""
-    shape = layout.layers, layout.kv_heads, layout.head_dim, value_dim(layout), layout.block_size
-    return f"prefix/1/{digest(model, version, shape, layout.dtype, layout.encoding)[:16].hex()}/"
+def family(model: str, version: str | None, layout: Layout, group: str, step: int) -> str:
+    """What the keys of all ranks start with. Prefixes are named every `step` tokens."""
+    facts: list[object] = [model, version]
+    if isinstance(layout, StateLayout):
+        tensors = [(n, t.shape, t.dtype, t.axis, t.segments) for n, t in layout.tensors.items()]
+        facts += layout.layers, tensors, group, step
+    else:
+        shape = layout.layers, layout.kv_heads, layout.head_dim, value_dim(layout)
+        facts += (*shape, layout.block_size), layout.dtype, layout.encoding
+        if group or not keeps_every_token(layout):
+            facts += layout.window, layout.chunk, group, step
+    return f"prefix/1/{digest(*facts)[:16].hex()}/"
 
 
-def share(layout: KVLayout) -> str:
+def share(layout: Layout) -> str:
     """A rank goes by its heads, so ranks that hold the same ones share their blocks."""
-    heads = head_range(layout)
-    return f"/{heads.start}-{heads.stop}"
+    held = [elements for entry in entries_of(layout).values() for _, elements in entry.segments]
+    if not isinstance(layout, StateLayout):
+        del held[1:]  # Keys, values and scales have the same heads.
+    return "/" + ",".join(f"{each.start}-{each.stop}" for each in held)
+
+
+def stage_suffix(layout: Layout, stage: range) -> str:
+    return "" if len(stage) == layout.layers else f"/{stage.start}-{stage.stop}"
 
 
 def chain(

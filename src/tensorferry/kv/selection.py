@@ -1,74 +1,118 @@
 """The arguments that `expect`, `write_cache`, `offer` and `fetch` share, checked once."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tensorferry.arguments import integer
 from tensorferry.cuda.copies import on_host
-from tensorferry.kv.geometry import Geometry
-from tensorferry.kv.layout import KVLayout
+from tensorferry.handoff.messages import MAX_TEXT, NO_SPAN, Selection, Span, check_request_id
+from tensorferry.kv.geometry import Geometry, tokens_in_block
+from tensorferry.kv.groups import UNNAMED, Groups
+from tensorferry.kv.layout import KVLayout, Layout, StateLayout, first_needed, is_encoded
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Numbers
 
-MAX_TEXT = 1024  # Bytes of a request id or a digest.
 MAX_BLOCKS = 1 << 20  # Of one request.
-
-
-class Selection(NamedTuple):
-    """Tokens [start, end) of a request, with its block table from token 0 as int64 bytes."""
-
-    request: str
-    table: bytes
-    start: int
-    end: int
-    digest: bytes
-
-    @property
-    def blocks(self) -> Numbers:
-        return np.frombuffer(self.table, np.int64)
+_MAX_STATE_TOKENS = 1 << 40
 
 
 def select(
-    geometry: Geometry,
+    groups: Groups,
     request_id: str,
     block_ids: Any,
     num_tokens: int,
     start: int,
     digest: str | bytes | None,
     stream: object = None,
+    *,
+    only: str | None = None,
+    to_write: bool = False,
 ) -> Selection:
-    block_size = geometry.layout.block_size
-    end = integer("num_tokens", num_tokens, 0, MAX_BLOCKS * block_size)
-    start = integer("start", start, 0, end)
-    table = _table(block_ids, end, geometry, stream)
-    return Selection(check_request_id(request_id), table.tobytes(), start, end, _digest(digest))
+    """With `only`, the other groups' tables are not looked at."""
+    tables, spans = groups.tables(block_ids), []
+    for name, geometry in groups.geometries.items():
+        if geometry.parts and only in (None, name):
+            ids = table_of(tables, name, stream)
+            spans.append(span_of(geometry, ids, start, num_tokens, name, to_write=to_write))
+        else:
+            spans.append(NO_SPAN)
+    return Selection(check_request_id(request_id), tuple(spans), _digest(digest))
 
 
-def check_destination(selection: Selection, layout: KVLayout) -> None:
-    """Writing the selection must not touch any other token, the skipped prefix included."""
-    blocks = selection.blocks.tolist()
-    first, slot = divmod(selection.start, layout.block_size)
-    if slot and layout.encoding is not None and selection.start < selection.end:
+def table_of(tables: Mapping[str, Any], group: str, stream: object) -> Array:
+    if group not in tables:
+        raise ValueError(f"block_ids has no table for group {group!r}.")
+    return integers(_argument(group), tables[group], stream)
+
+
+def span_of(
+    geometry: Geometry,
+    ids: Array,
+    start: int,
+    num_tokens: int,
+    group: str = UNNAMED,
+    *,
+    to_write: bool = False,
+) -> Span:
+    """What a group moves of tokens [start, num_tokens).
+
+    The table's other entries are ignored: later ones may be an engine's padding, and those before
+    a window its freed blocks.
+    """
+    layout, size = geometry.layout, tokens_in_block(geometry.layout)
+    end = integer("num_tokens", num_tokens, 0, min(MAX_BLOCKS * size, _MAX_STATE_TOKENS))
+    start, first = integer("start", start, 0, end), first_needed(layout, end)
+    if len(ids) != (needed := -(-end // size)):
+        _check_length(layout, ids, end, group)
+    table = ids[:needed].astype(np.int64, copy=bool(first))
+    if first:
+        table[: first // size if first < end else None] = 0
+    unsigned = table.view(np.uint64)  # A negative id becomes a huge one.
+    if len(table) and unsigned[worst := unsigned.argmax()] >= geometry.blocks:
+        whose = f"group {group!r}'s" if group else "this cache's"
+        raise ValueError(f"Block id {ids[worst]} is outside {whose} 0 to {geometry.blocks - 1}.")
+    if to_write and isinstance(layout, KVLayout):
+        _check_destination(layout, table[first // size :].tolist(), first, start, end, group)
+    return Span(table.tobytes(), max(start, first), end)
+
+
+def _check_length(layout: Layout, ids: Array, num_tokens: int, group: str) -> None:
+    if isinstance(layout, StateLayout):
+        if len(ids) != 1:
+            raise ValueError(
+                f"{_argument(group)} has {len(ids)} entries, but a request's state has one slot."
+            )
+    elif len(ids) < (needed := -(-num_tokens // layout.block_size)):
+        raise ValueError(
+            f"{_argument(group)} has {len(ids)} blocks, but {num_tokens} tokens need {needed} "
+            f"blocks of {layout.block_size}. Pass the request's table from token 0."
+        )
+
+
+def _check_destination(
+    layout: KVLayout, blocks: list[int], first: int, start: int, end: int, group: str
+) -> None:
+    """Writing must touch no other token, the skipped prefix included. `blocks` begin at `first`."""
+    if start % layout.block_size and is_encoded(layout) and start < end:
         raise ValueError(
             f"Blocks in encoding {layout.encoding!r} move whole, so start must be a multiple of "
-            f"{layout.block_size}, not {selection.start}."
+            f"{layout.block_size}, not {start}."
         )
-    seen = set(blocks[:first])
-    if len(seen) + len(blocks) - first == len(set(blocks)):
+    skipped = max(start, first) // layout.block_size - first // layout.block_size
+    seen = set(blocks[:skipped])
+    if len(seen) + len(blocks) - skipped == len(set(blocks)):
         return
-    for block in blocks[first:]:
+    for block in blocks[skipped:]:
         if block in seen:
-            raise ValueError(f"Block id {block} is repeated in the destination's block_ids.")
+            raise ValueError(
+                f"Block id {block} is repeated in the destination's {_argument(group)}."
+            )
         seen.add(block)
 
 
-def check_request_id(request_id: str) -> str:
-    if not isinstance(request_id, str):
-        raise TypeError(f"request_id must be a str, not {type(request_id).__name__}.")
-    if not 0 < len(request_id.encode()) <= MAX_TEXT:
-        raise ValueError(f"request_id must be 1 to {MAX_TEXT} bytes long.")
-    return str(request_id)
+def _argument(group: str) -> str:
+    return f"block_ids[{group!r}]" if group else "block_ids"
 
 
 def integers(
@@ -93,21 +137,3 @@ def _digest(digest: str | bytes | None) -> bytes:
     if len(data) > MAX_TEXT:
         raise ValueError(f"digest must be at most {MAX_TEXT} bytes long.")
     return data
-
-
-def _table(block_ids: Any, num_tokens: int, geometry: Geometry, stream: object) -> Numbers:
-    """The entries that cover the tokens. Later ones may be an engine's padding."""
-    ids = integers("block_ids", block_ids, stream)
-    needed = -(-num_tokens // geometry.layout.block_size)
-    if len(ids) < needed:
-        raise ValueError(
-            f"block_ids has {len(ids)} blocks, but {num_tokens} tokens need {needed} blocks of "
-            f"{geometry.layout.block_size}. Pass the request's table from token 0."
-        )
-    table = ids[:needed].astype(np.int64, copy=False)
-    unsigned = table.view(np.uint64)  # A negative id becomes a huge one.
-    if needed and unsigned[worst := unsigned.argmax()] >= geometry.blocks:
-        raise ValueError(
-            f"Block id {ids[worst]} is outside this cache's 0 to {geometry.blocks - 1}."
-        )
-    return table

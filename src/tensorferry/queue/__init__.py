@@ -1,6 +1,5 @@
-"""Named queues of rows, whose fields lie in the store and whose ledgers lie on the node.
+"""The client of named queues of rows. Fields lie in the store, and ledgers in `node/queues`.
 
-The client is `client`, `loader`, `batch`, `link`, `calls`, `packs` and `unpacking`. The node's side
-is `service`, `hosted` and `journal`, around the state machines `dealer`, `ledger` and `index`.
-`protocol` joins them.
+`client`, `loader` and `batch` have the public classes, and `calls` writes each call as steps.
+`packs`, `unpacking` and `repacking` convert between columns and stored values.
 """

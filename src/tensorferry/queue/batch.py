@@ -1,7 +1,6 @@
 """`Batch`: the rows that one take gave, which stay in flight until they are settled."""
 
 import contextlib
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, KeysView
@@ -10,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from tensorferry.errors import Aborted, Missing, TensorferryError
+from tensorferry.lifetime import Origin
 from tensorferry.queue import calls
 from tensorferry.queue.calls import Handle, Taken
 from tensorferry.queue.checks import check_rows
-from tensorferry.queue.link import Link, links
+from tensorferry.queue.opened import OpenedQueue, opened_queues
 from tensorferry.queue.protocol import Label
 from tensorferry.store.client import Store
+from tensorferry.store.steps import Steps, run, run_async
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.bits import to_numpy
 from tensorferry.tensors.frameworks import framework_of, from_numpy
@@ -24,9 +25,10 @@ from tensorferry.tensors.frameworks import framework_of, from_numpy
 class _Rows:
     """Not a Mapping, which a DataLoader would take apart."""
 
-    def __init__(self, link: Link, taken: Taken) -> None:
-        self._link, self._taken = link, taken
-        self._pid = os.getpid()
+    def __init__(self, opened: OpenedQueue, taken: Taken, trainer: int | None = None) -> None:
+        self._opened, self._taken = opened, taken
+        self._trainer = trainer  # In a DataLoader's worker, the consumer that it works for.
+        self._origin = Origin()
         self._acked: bool | None = None  # False once it has been released.
         self._seen = False
 
@@ -90,20 +92,39 @@ class _Rows:
         self._seen = True
         return self._taken
 
-    def _is_settled(self, ack: bool) -> bool:
-        if ack and self._acked is False:
-            raise Aborted("This batch was released, so its rows are delivered again.")
-        return self._acked is not None
-
     def _is_ours_to_settle(self) -> bool:
         """A forked child leaves its parent's batches alone."""
-        return self._acked is None and self._pid == os.getpid()
+        return self._acked is None and self._origin.is_here()
 
-    def _check_failed(self, failed: Iterable[int] | None) -> list[int] | None:
+    def _ack(self) -> Steps[None]:
+        if self._trainer is not None:
+            raise ValueError("A DataLoader's worker cannot acknowledge. Do that in the trainer.")
+        if self._acked is False:
+            raise Aborted("This batch was released, so its rows are delivered again.")
+        if self._acked is None:
+            yield from self._opened.steps(calls.settle, self._taken, True, None)
+            self._acked = True
+
+    def _release(self, failed: Iterable[int] | None) -> Steps[None]:
         rows = None if failed is None else check_rows(failed)
         for row in set(rows or ()).difference(self.rows):
             raise ValueError(f"Row {row} is not in this batch.")
-        return rows
+        if self._acked is None:
+            with contextlib.suppress(Aborted):  # They have returned already.
+                yield from self._opened.steps(calls.settle, self._taken, False, rows)
+            self._acked = False
+
+    def _end(self, succeeded: bool) -> Steps[None]:
+        if not self._is_ours_to_settle():
+            return
+        try:
+            yield from self._ack() if succeeded else self._release(None)
+        except (TensorferryError, ValueError) as error:
+            # Nobody will try again, and the holder's connection may have outlived the failure.
+            if isinstance(error, TensorferryError):
+                self._opened.abandon(self._taken.holder, self._taken.number)
+            if succeeded:
+                raise
 
 
 class Batch(_Rows):
@@ -113,45 +134,31 @@ class Batch(_Rows):
     moves the hold on its rows to that process.
     """
 
-    _trainer: int | None = None  # In a DataLoader's worker, the consumer that it works for.
-    _arrived = False  # From such a worker.
+    _arrived = False  # From a DataLoader's worker.
 
     def ack(self) -> None:
         """The task is done with these rows."""
-        if self._trainer is not None:
-            raise ValueError("A DataLoader's worker cannot acknowledge. Do that in the trainer.")
-        if not self._is_settled(True):
-            self._link.run(calls.settle, self._taken, True, None)
-            self._acked = True
+        run(None, self._ack())
 
     def release(self, *, failed: Iterable[int] | None = None) -> None:
         """Have the rows delivered again. That counts as a try for all, or only for `failed`."""
-        rows = self._check_failed(failed)
-        if not self._is_settled(False):
-            with contextlib.suppress(Aborted):  # They have returned already.
-                self._link.run(calls.settle, self._taken, False, rows)
-            self._acked = False
+        run(None, self._release(failed))
 
     def close(self) -> None:
         """Release it unless it has been settled. If the node is lost, the rows return anyway."""
-        if self._is_ours_to_settle():
-            with contextlib.suppress(TensorferryError, ValueError):
-                self.release()
+        run(None, self._end(False))
 
     def __enter__(self) -> "Batch":
         self._seen = True
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind:
-            self.close()
-        elif self._is_ours_to_settle():
-            self.ack()
+        run(None, self._end(kind is None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        origin = self._link.consumer if self._trainer is None else self._trainer
+        origin = self._opened.consumer if self._trainer is None else self._trainer
         state = self._taken, self._acked, self._trainer is not None
-        return _arrive, (origin, self._link.store.__reduce__()[0], self._link.way, *state)
+        return _arrive, (origin, self._opened.store.__reduce__()[0], self._opened.location, *state)
 
     def __del__(self) -> None:
         if not (self._arrived and self._is_ours_to_settle()):
@@ -164,23 +171,26 @@ class Batch(_Rows):
                 stacklevel=1,
             )
         else:  # The loader had fetched it ahead, and was stopped.
-            self._link.abandon(self._taken.holder, self._taken.number)
+            self._opened.abandon(self._taken.holder, self._taken.number)
 
 
 def _arrive(
     origin: int,
     connect: Callable[[], Store],
-    way: tuple[Handle, str | None],
+    location: tuple[Handle, str | None],
     taken: Taken,
     acked: bool | None,
     prefetched: bool,
 ) -> Batch:
-    link = links.get(origin) or links.setdefault(origin, Link(connect(), *way))
+    opened = opened_queues.get(origin) or opened_queues.setdefault(
+        origin, OpenedQueue(connect(), *location)
+    )
     try:
-        taken = taken if acked is not None else link.run(calls.claim, taken, link.holder())
+        if acked is None:
+            taken = run(None, opened.steps(calls.claim, taken, run(None, opened.holder())))
     except Aborted:
         acked = False
-    batch = Batch(link, taken)
+    batch = Batch(opened, taken)
     batch._acked, batch._arrived = acked, prefetched
     return batch
 
@@ -189,27 +199,16 @@ class AsyncBatch(_Rows):
     """A Batch from `queue.aio`, with coroutines and `async with`."""
 
     async def ack(self) -> None:
-        if not self._is_settled(True):
-            await self._link.run_async(calls.settle, self._taken, True, None)
-            self._acked = True
+        await run_async(None, self._ack())
 
     async def release(self, *, failed: Iterable[int] | None = None) -> None:
-        rows = self._check_failed(failed)
-        if not self._is_settled(False):
-            with contextlib.suppress(Aborted):
-                await self._link.run_async(calls.settle, self._taken, False, rows)
-            self._acked = False
+        await run_async(None, self._release(failed))
 
     async def close(self) -> None:
-        if self._is_ours_to_settle():
-            with contextlib.suppress(TensorferryError, ValueError):
-                await self.release()
+        await run_async(None, self._end(False))
 
     async def __aenter__(self) -> "AsyncBatch":
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        if kind:
-            await self.close()
-        elif self._is_ours_to_settle():
-            await self.ack()
+        await run_async(None, self._end(kind is None))

@@ -14,15 +14,19 @@ from tensorferry.arguments import seconds
 from tensorferry.errors import Corrupt, Missing, PeerLost, StoreFull
 from tensorferry.queue import packs, protocol
 from tensorferry.queue.checks import check_distinct, check_groups, check_names, check_rows
-from tensorferry.queue.protocol import MAX_FIELDS, Asker, Label, Places, Want, pack_key
+from tensorferry.queue.protocol import MAX_FIELDS, BatchSpec, Label, Places, Requester, pack_key
+from tensorferry.queue.repacking import repack
 from tensorferry.queue.unpacking import read_rows
 from tensorferry.store import calls as store
-from tensorferry.store.calls import next_id
+from tensorferry.store import placement
 from tensorferry.store.protocol import MAX_BATCH
+from tensorferry.store.requests import next_id
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Via
+from tensorferry.store.values import Source, check_framework
+from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.codec import Encoded
-from tensorferry.tensors.frameworks import converter
+from tensorferry.tensors.dtypes import carrier
 
 FULL_SECONDS = 10  # How long a write with no timeout tries again while the store itself is full.
 _T = TypeVar("_T")
@@ -119,7 +123,7 @@ def _write(
     """Room may come at any time, and unannounced: a consumer only has to drop its views."""
     while keys:
         try:
-            return (yield from store.write(session, keys, values, None, False))
+            return (yield from placement.write(session, keys, values, None, False))
         except StoreFull:
             if (left := deadline - time.monotonic()) <= 0:
                 raise
@@ -140,28 +144,29 @@ def _abandoning(abandon: protocol.Abandon, steps: Steps[_T]) -> Steps[_T]:
 def take(
     session: Session,
     queue: Handle,
-    want: Want,
-    asker: Asker,
+    spec: BatchSpec,
+    requester: Requester,
     timeout: float | None,
     framework: str | None,
 ) -> Steps[Taken]:
     number = next_id()
 
     def steps() -> Steps[Taken]:
-        places = _decode_places(
-            (yield protocol.Take(number, queue.name, queue.uid, want, asker, timeout)).data
-        )
+        reply = yield protocol.Take(number, queue.name, queue.uid, spec, requester, timeout)
+        places, copy = _decode_places(reply.data), bool(reply.numbers)
         try:
-            columns = yield from _read(session, queue, places, want.fields, framework)
+            columns = yield from _read(session, queue, places, spec.fields, framework, copy)
         except (Missing, Corrupt) as error:
             # This counts as a try, so that a damaged row cannot hold up the rest for ever.
             failed = yield from _unreadable(session, queue, places)
-            yield protocol.Settle(next_id(), asker.holder, number, False, failed or None)
+            yield protocol.Settle(next_id(), requester.holder, number, False, failed or None)
             yield from stats(session, queue)  # Raises if the queue was deleted.
             raise _damaged(queue, error) from None
-        return Taken(asker.holder, number, places.rows, places.groups, columns)
+        if copy:
+            yield protocol.Copied(number, requester.holder)
+        return Taken(requester.holder, number, places.rows, places.groups, columns)
 
-    return _abandoning(protocol.Abandon(number, asker.holder), steps())
+    return _abandoning(protocol.Abandon(number, requester.holder), steps())
 
 
 def _unreadable(session: Session, queue: Handle, places: Places) -> Steps[list[int]]:
@@ -179,14 +184,19 @@ def _damaged(queue: Handle, error: Exception) -> Corrupt:
 
 
 def _read(
-    session: Session, queue: Handle, places: Places, fields: Sequence[str], framework: str | None
+    session: Session,
+    queue: Handle,
+    places: Places,
+    fields: Sequence[str],
+    framework: str | None,
+    copy: bool = False,
 ) -> Steps[dict[str, list[Any]]]:
     wanted: dict[int, list[int]] = {}
-    for numbers, indexes in zip(places.packs, places.indexes, strict=True):
+    for numbers, positions in zip(places.packs, places.positions, strict=True):
         start = 0
         for number, run in itertools.groupby(numbers):
             end = start + len(list(run))
-            wanted.setdefault(number, []).extend(indexes[start:end])
+            wanted.setdefault(number, []).extend(positions[start:end])
             start = end
     keys = [pack_key(queue.uid, number) for number in wanted]
     if nearby := session.nearby:  # Through the caller's own node, which keeps a copy for its host.
@@ -196,9 +206,10 @@ def _read(
     sources = [source for source in found if source is not None]
 
     def finish() -> dict[str, list[Any]]:
+        read = _copy_rows if copy else read_rows
         values = {
-            number: iter(read_rows(source, indexes, framework))
-            for (number, indexes), source in zip(wanted.items(), sources, strict=True)
+            number: iter(read(source, positions, framework))
+            for (number, positions), source in zip(wanted.items(), sources, strict=True)
         }
         return {
             field: list(map(next, map(values.__getitem__, numbers)))
@@ -209,10 +220,12 @@ def _read(
     return columns
 
 
-def check_framework(framework: str | None) -> str | None:
-    if framework is not None:
-        converter(framework)
-    return framework
+def _copy_rows(source: Source, positions: Sequence[int], framework: str | None) -> list[Any]:
+    """As `read_rows`, but they do not keep the rest of the pack."""
+    own = repack(source, positions)
+    memory = aligned_empty((len(own),), carrier("uint8"))
+    memory.data[:] = own
+    return read_rows(memory, range(len(positions)), framework)
 
 
 def get(
@@ -259,7 +272,7 @@ def failed(session: Session, queue: Handle) -> Steps[list[int]]:
     """The ids of the rows that are set aside, in order. Read, `retry` or `drop` them."""
     rows: list[int] = []
     while page := (
-        yield protocol.ListAside(next_id(), queue.name, queue.uid, rows[-1] if rows else -1)
+        yield protocol.ListFailed(next_id(), queue.name, queue.uid, rows[-1] if rows else -1)
     ).numbers:
         rows += page
     return rows
@@ -282,5 +295,5 @@ def delete(session: Session, queue: Handle) -> Steps[None]:
 
 def stats(session: Session, queue: Handle) -> Steps[dict[str, Any]]:
     """`rows`, `bytes`, and each task's `depth` and `in_flight`, and more: see docs/queue.md."""
-    figures: dict[str, Any] = (yield protocol.Describe(next_id(), queue.name, queue.uid)).stats
-    return figures
+    answer: dict[str, Any] = (yield protocol.Describe(next_id(), queue.name, queue.uid)).stats
+    return answer

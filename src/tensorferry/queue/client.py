@@ -9,12 +9,12 @@ from tensorferry.queue import calls, protocol
 from tensorferry.queue.batch import AsyncBatch, Batch
 from tensorferry.queue.calls import Handle
 from tensorferry.queue.checks import check_name, check_names
-from tensorferry.queue.link import Link, find
 from tensorferry.queue.loader import Batches, Taker, batches_async
+from tensorferry.queue.opened import OpenedQueue, find
 from tensorferry.queue.sampler import Sampler
 from tensorferry.store.client import Store
 from tensorferry.store.session import Session
-from tensorferry.store.steps import Steps, documented
+from tensorferry.store.steps import Steps, documented, run, run_async
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -23,7 +23,7 @@ _Call = Callable[Concatenate[Session, Handle, _P], Steps[_T]]
 
 def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Queue", _P], _T]:
     def method(self: "Queue", /, *args: _P.args, **options: _P.kwargs) -> _T:
-        return self._link.run(call, self._link.handle, *args, **options)
+        return run(None, self._opened.steps(call, self._opened.handle, *args, **options))
 
     return documented(method, call, hidden=2)
 
@@ -32,7 +32,9 @@ def _awaitable(
     call: _Call[_P, _T],
 ) -> Callable[Concatenate["AsyncQueue", _P], Coroutine[Any, Any, _T]]:
     async def method(self: "AsyncQueue", /, *args: _P.args, **options: _P.kwargs) -> _T:
-        return await self._link.run_async(call, self._link.handle, *args, **options)
+        return await run_async(
+            None, self._opened.steps(call, self._opened.handle, *args, **options)
+        )
 
     return documented(method, call, hidden=2)
 
@@ -52,7 +54,7 @@ class Queue(Closing):
         *,
         tasks: Iterable[str] | None = None,
         group_size: int | None = None,
-        max_bytes: int | str | None = None,
+        max_bytes: float | str | None = None,
         max_tries: int | None = None,
     ) -> None:
         if not isinstance(store, Store):
@@ -68,7 +70,7 @@ class Queue(Closing):
             _positive("max_bytes", nbytes, 1 << 62),
             _positive("max_tries", max_tries, 1 << 62),
         )
-        self._link = Link(store, *find(store, self.name, settings))
+        self._opened = OpenedQueue(store, *find(store, self.name, settings))
 
     put = _blocking(calls.put)
     get = _blocking(calls.get)
@@ -90,7 +92,8 @@ class Queue(Closing):
         framework: str | None = None,
     ) -> Batch:
         """The task's next `size` rows that have these fields; else Timeout, or Finished."""
-        return Taker(self._link, task, fields, size, timeout, sampler, framework).take()
+        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
+        return run(None, taker.take(Batch))
 
     def batches(
         self,
@@ -107,16 +110,16 @@ class Queue(Closing):
 
         It is a torch IterableDataset. With DataLoader workers, the trainer calls `batch.ack()`.
         """
-        return Batches(Taker(self._link, task, fields, size, timeout, sampler, framework), ack)
+        return Batches(Taker(self._opened, task, fields, size, timeout, sampler, framework), ack)
 
     @property
     def aio(self) -> "AsyncQueue":
         """The same calls as coroutines."""
-        return AsyncQueue(self._link)
+        return AsyncQueue(self._opened)
 
     def close(self) -> None:
         """Return the batches that this object holds. The queue and its rows stay."""
-        self._link.close()
+        self._opened.close()
 
 
 def _positive(name: str, value: int | None, limit: int) -> int | None:
@@ -126,8 +129,8 @@ def _positive(name: str, value: int | None, limit: int) -> int | None:
 class AsyncQueue:
     """`queue.aio`. All of a loop's calls share one connection, and a wait takes no thread."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, opened: OpenedQueue) -> None:
+        self._opened = opened
 
     put = _awaitable(calls.put)
     get = _awaitable(calls.get)
@@ -149,7 +152,8 @@ class AsyncQueue:
         framework: str | None = None,
     ) -> AsyncBatch:
         """As `Queue.take`. A call that is cancelled takes no rows."""
-        return await Taker(self._link, task, fields, size, timeout, sampler, framework).take_async()
+        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
+        return await run_async(None, taker.take(AsyncBatch))
 
     def batches(
         self,
@@ -163,5 +167,5 @@ class AsyncQueue:
         framework: str | None = None,
     ) -> AsyncIterator[AsyncBatch]:
         """As `Queue.batches`, with `async for`."""
-        taker = Taker(self._link, task, fields, size, timeout, sampler, framework)
+        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
         return batches_async(taker, ack)

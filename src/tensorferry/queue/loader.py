@@ -3,18 +3,22 @@
 import itertools
 import secrets
 import sys
+import warnings
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorferry.arguments import integer, seconds
 from tensorferry.errors import Finished
 from tensorferry.queue import calls
 from tensorferry.queue.batch import AsyncBatch, Batch
 from tensorferry.queue.checks import check_name, check_names
-from tensorferry.queue.link import Link
-from tensorferry.queue.protocol import MAX_FIELDS, MAX_ROWS, Asker, Want
+from tensorferry.queue.opened import OpenedQueue
+from tensorferry.queue.protocol import MAX_FIELDS, MAX_ROWS, BatchSpec, Requester, finished_text
 from tensorferry.queue.sampler import Sampler
+from tensorferry.store.steps import Steps, run, run_async
+from tensorferry.store.values import check_framework
 
+_B = TypeVar("_B", Batch, AsyncBatch)
 _IN_ORDER = Sampler()
 
 
@@ -23,7 +27,7 @@ class Taker:
 
     def __init__(
         self,
-        link: Link,
+        opened: OpenedQueue,
         task: str,
         fields: Iterable[str],
         size: int,
@@ -34,11 +38,11 @@ class Taker:
         how = _IN_ORDER if sampler is None else sampler
         if not isinstance(how, Sampler):
             raise TypeError(f"sampler must be a Sampler, not {type(how).__name__}.")
-        if (task := check_name("task", task)) not in link.handle.tasks:
-            raise ValueError(f"The queue has no task {task!r}, only {list(link.handle.tasks)}.")
-        self.link, self.consumer, self._rank = link, link.consumer, how.dp_rank
-        self._options = seconds("timeout", timeout), calls.check_framework(framework)
-        self._want = Want(
+        if (task := check_name("task", task)) not in opened.handle.tasks:
+            raise ValueError(f"The queue has no task {task!r}, only {list(opened.handle.tasks)}.")
+        self.opened, self.consumer, self._rank = opened, opened.consumer, how.dp_rank
+        self._options = seconds("timeout", timeout), check_framework(framework)
+        self._spec = BatchSpec(
             task,
             check_names("fields", fields, MAX_FIELDS),
             integer("size", size, 1, MAX_ROWS),
@@ -49,18 +53,19 @@ class Taker:
             how.drop_last,
         )
 
-    def take(self, turn: tuple[str, int] | None = None) -> Batch:
-        link = self.link
-        asker = Asker(link.holder(), self.consumer if turn else link.consumer, self._rank, turn)
-        batch = Batch(link, link.run(calls.take, link.handle, self._want, asker, *self._options))
-        batch._trainer = self.consumer if turn else None
-        return batch
+    def take(self, kind: type[_B], turn: tuple[str, int] | None = None) -> Steps[_B]:
+        """`turn` is for a DataLoader's worker, which takes for the consumer that made this."""
+        opened = self.opened
+        holder = yield from opened.holder()
+        requester = Requester(holder, self.consumer if turn else opened.consumer, self._rank, turn)
+        take = opened.steps(calls.take, opened.handle, self._spec, requester, *self._options)
+        return kind(opened, (yield from take), self.consumer if turn else None)
 
-    async def take_async(self) -> AsyncBatch:
-        link = self.link
-        asker = Asker(await link.holder_async(), link.consumer, self._rank)
-        taken = await link.run_async(calls.take, link.handle, self._want, asker, *self._options)
-        return AsyncBatch(link, taken)
+    def warn_of_rows_set_aside(self, end: Finished, stacklevel: int) -> None:
+        """A loop hides the exception that tells of them. `stacklevel` counts from the caller."""
+        if report := str(end).removeprefix(finished_text(self._spec.task)):
+            text = f"Queue {self.opened.handle.name!r} is finished, but{report}"
+            warnings.warn(text, RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 class Batches:
@@ -112,16 +117,18 @@ class Batches:
 
     def _next(self, turn: tuple[str, int] | None) -> Batch | None:
         try:
-            return self._taker.take(turn)
-        except Finished:
+            return run(None, self._taker.take(Batch, turn))
+        except Finished as end:
+            self._taker.warn_of_rows_set_aside(end, 3)
             return None
 
 
 async def batches_async(taker: Taker, ack: bool) -> AsyncIterator[AsyncBatch]:
     while True:
         try:
-            batch = await taker.take_async()
-        except Finished:
+            batch = await run_async(None, taker.take(AsyncBatch))
+        except Finished as end:
+            taker.warn_of_rows_set_aside(end, 2)
             return
         if ack:
             async with batch:

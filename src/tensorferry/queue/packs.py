@@ -1,12 +1,13 @@
 """Columns as store values. docs/formats.md is the spec.
 
 Encoding and converting a small tensor costs more than copying it, so a column is cut into *packs*
-of many rows, and alike tensors are joined into one.
+of many rows, and tensors of one dtype are joined into one.
 """
 
 import bisect
 import itertools
 import operator
+import struct
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from tensorferry.tensors.codec import Encoded, Pieced, encode
 from tensorferry.tensors.dlpack import NAMES, import_quickly, quick_importer
 from tensorferry.tensors.dtypes import DTYPES, numpy_name
 from tensorferry.tensors.frameworks import framework_of
+from tensorferry.tensors.kinds import check_storable, is_nested
 
-# One row keeps its whole pack alive, and a remote reader fetches all of it.
+# A remote reader fetches a whole pack, and a view of one row keeps all of it.
 PACK_ROWS = 128
 PACK_BYTES = 1 << 20
 _ZEROS = [bytes(count) for count in range(ALIGNMENT)]
@@ -32,6 +34,10 @@ _dtype_of = operator.attrgetter("dtype")
 
 def count_rows(field: str, column: Any) -> int:
     column = _unnested(column)
+    try:
+        check_storable(column)  # Its rows may be scalars, which would not show what is lost.
+    except TypeError as error:
+        raise refusal(f"Column {field!r}", error) from None
     if isinstance(column, list | tuple | range) or (framework_of(column) and len(column.shape)):
         return len(column)
     raise TypeError(
@@ -57,7 +63,7 @@ def pack(field: str, column: Any) -> tuple[Column, list[Encoded]]:
 
 
 def _unnested(column: Any) -> Any:
-    return column.unbind() if getattr(column, "is_nested", False) else column
+    return column.unbind() if is_nested(column) else column
 
 
 def _explained(field: str, column: Any, start: int, error: Exception) -> Exception:
@@ -82,14 +88,15 @@ def _stacked(rows: Any) -> _Packed:
 
 
 def _listed(rows: list[Any]) -> _Packed:
-    if (alike := _alike(rows)) is None:
-        return list(map(_length, rows)), _as_lists(rows)
-    sizes, lengths, axes = _native.measure_rows(alike.buffers)
+    if (uniform := _uniform(rows)) is None:
+        packs = list(_as_lists(rows))  # First, since what it refuses may have no length.
+        return list(map(_length, rows)), iter(packs)
+    sizes, lengths, axes = _native.measure_rows(uniform.buffers)
     if -1 in lengths:
         lengths = list(map(_length, rows))
     if sum(sizes) > PACK_BYTES * len(rows) // 2:
         return lengths, _as_lists(rows)
-    return lengths, _joined(rows, alike, sizes, axes)
+    return lengths, _joined(rows, uniform, sizes, axes)
 
 
 def _length(value: Any) -> int:
@@ -103,7 +110,7 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes | list | tuple) else 1
 
 
-class _Alike(NamedTuple):
+class _Uniform(NamedTuple):
     """Tensors that can be joined, as buffers. With no `dtype`, those have only the shapes."""
 
     buffers: list[Any]
@@ -111,7 +118,7 @@ class _Alike(NamedTuple):
     dtype: str | None
 
 
-def _alike(rows: list[Any]) -> _Alike | None:
+def _uniform(rows: list[Any]) -> _Uniform | None:
     kind: type = type(rows[0])
     importer = quick_importer(kind)
     if len(rows) < 2 or not (importer or kind is np.ndarray) or not _same(list(map(type, rows))):
@@ -120,15 +127,16 @@ def _alike(rows: list[Any]) -> _Alike | None:
         return None
     if not importer:
         dtype = numpy_name(rows[0].dtype)
-        return _Alike(rows, "numpy", dtype) if dtype in DTYPES else None
+        return _Uniform(rows, "numpy", dtype) if dtype in DTYPES else None
     if (first := import_quickly(rows[0])) and all(imported := list(map(importer, rows))):
-        return _Alike(imported, "torch", NAMES[first.dtype])
-    forms = {(row.device, row.layout, row.is_nested or row.is_quantized) for row in rows}
-    if forms != {(rows[0].device, sys.modules["torch"].strided, False)}:
+        return _Uniform(imported, "torch", NAMES[first.dtype])
+    if not _same([row.device for row in rows]):
         return None
+    for row in rows:
+        check_storable(row)
     item = np.empty((), f"V{rows[0].itemsize}")
     outlines = [np.ndarray(row.shape, item.dtype, item, 0, [0] * row.ndim) for row in rows]
-    return _Alike(outlines, "torch", None)
+    return _Uniform(outlines, "torch", None)
 
 
 def _same(items: list[Any]) -> bool:
@@ -147,16 +155,16 @@ def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:
 
 
 def _joined(
-    rows: list[Any], alike: _Alike, sizes: list[int], axes: bytes
+    rows: list[Any], uniform: _Uniform, sizes: list[int], axes: bytes
 ) -> Iterator[tuple[int, Encoded]]:
     for cut in _cuts(sizes):
-        buffers = alike.buffers[cut]
+        buffers = uniform.buffers[cut]
         if len(buffers) < len(rows):
             _, _, axes = _native.measure_rows(buffers)
         gaps = [_ZEROS[-size % ALIGNMENT] for size in sizes[cut]]
-        if alike.dtype:
+        if uniform.dtype:
             nbytes = sum(sizes[cut]) + sum(map(len, gaps))
-            flat = Pieced(in_turn(buffers, gaps), nbytes, alike.dtype, alike.framework)
+            flat = Pieced(interleave(buffers, gaps), nbytes, uniform.dtype, uniform.framework)
         else:
             flat = _joined_by_torch(rows[cut], gaps)
         yield len(buffers), encode((flat, axes))
@@ -166,10 +174,16 @@ def _joined_by_torch(rows: list[Any], gaps: list[bytes]) -> Any:
     """For tensors on an accelerator, or whose memory does not hold their values yet."""
     zeros = {gap: rows[0].new_zeros(len(gap) // rows[0].itemsize) for gap in set(gaps)}
     flat = [row.detach().reshape(-1) for row in rows]
-    return sys.modules["torch"].cat(in_turn(flat, [zeros[gap] for gap in gaps]))
+    return sys.modules["torch"].cat(interleave(flat, [zeros[gap] for gap in gaps]))
 
 
-def in_turn(first: list[Any], second: list[Any]) -> list[Any]:
+def read_shapes(axes: bytes) -> list[tuple[int, ...]]:
+    """Of a joined pack's entries. `axes` has each one's number of axes, and then their lengths."""
+    numbers = iter(struct.unpack(f"<{len(axes) // 8}q", axes))
+    return [tuple(itertools.islice(numbers, ndim)) for ndim in numbers]
+
+
+def interleave(first: list[Any], second: list[Any]) -> list[Any]:
     both = first * 2
     both[::2], both[1::2] = first, second
     return both

@@ -33,6 +33,11 @@ def pack_key(uid: str, number: int) -> str:
     return f"{PACK_PREFIX}{uid}/{number}"
 
 
+def finished_text(task: str) -> str:
+    """How the message of a take's Finished starts. Any rest tells of rows that are set aside."""
+    return f"The queue is finished, and task {task!r} has no more rows to take."
+
+
 class Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Part of a message."""
 
@@ -46,8 +51,8 @@ class Settings(Record, frozen=True):
     max_tries: _Positive | None = None
 
 
-class Want(Record, frozen=True):
-    """A kind of batch. All the ranks of a step want the same."""
+class BatchSpec(Record, frozen=True):
+    """What a take asks for. All the ranks of a step give the same."""
 
     task: _Name
     fields: _Names
@@ -58,10 +63,16 @@ class Want(Record, frozen=True):
     balance_by: _Name | None = None
     drop_last: bool = False
 
+    @property
+    def consumers(self) -> int:
+        """How many consumers take each step."""
+        return self.dp_size * self.replicas
 
-class Asker(Record, frozen=True):
-    """`consumer` tells a rank's replicas apart. A DataLoader's workers share their trainer's.
 
+class Requester(Record, frozen=True):
+    """Who takes a batch.
+
+    `consumer` tells a rank's replicas apart. A DataLoader's workers share their trainer's.
     A worker's `turn` is its loader's name and a count, since a loader's steps go out in order.
     """
 
@@ -69,6 +80,10 @@ class Asker(Record, frozen=True):
     consumer: int
     rank: _Count = 0
     turn: tuple[_Name, int] | None = None
+
+    @property
+    def loader(self) -> str | None:
+        return self.turn[0] if self.turn else None
 
 
 class Column(Record, frozen=True):
@@ -81,12 +96,12 @@ class Column(Record, frozen=True):
 
 
 class Places(Record, frozen=True):
-    """Where values lie: for each field and row, the number of a pack and an index within it."""
+    """Where values lie: for each field and row, the number of a pack and a position in it."""
 
     rows: list[int]
     groups: list[Label]
     packs: list[list[int]]
-    indexes: list[list[int]]
+    positions: list[list[int]]
 
 
 class Open(Request, frozen=True):
@@ -107,6 +122,12 @@ class Abandon(Release, frozen=True):
     """Undoes the Admit, or the holder's Take, that has this id."""
 
     holder: int | None = None
+
+
+class Copied(Release, frozen=True):
+    """The holder's Take that has this id no longer needs its packs."""
+
+    holder: int
 
 
 class Settle(Request, frozen=True):
@@ -150,10 +171,13 @@ class Append(OnQueue, frozen=True):
 
 
 class Take(OnQueue, frozen=True):
-    """Answered by Places, whose packs stay until the batch is settled."""
+    """Answered by Places, whose packs stay until the batch is settled.
 
-    want: Want
-    asker: Asker
+    A number in the answer asks the client to copy its values out of them, and then to send Copied.
+    """
+
+    spec: BatchSpec
+    requester: Requester
     timeout: Seconds
 
 
@@ -172,7 +196,7 @@ class Retry(OnQueue, frozen=True):
     rows: _Rows
 
 
-class ListAside(OnQueue, frozen=True):
+class ListFailed(OnQueue, frozen=True):
     """Answered by the first MAX_ROWS rows after `after` that are set aside."""
 
     after: int

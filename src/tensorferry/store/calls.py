@@ -7,41 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorferry import _native
 from tensorferry.arguments import seconds
 from tensorferry.errors import Missing
 from tensorferry.store import protocol
-from tensorferry.store.filling import Filling
-from tensorferry.store.gpu import GpuValues, has_gpu_tensors
+from tensorferry.store.destinations import Destinations
+from tensorferry.store.placement import write
 from tensorferry.store.protocol import check_key, check_keys
+from tensorferry.store.requests import next_id, releasing
 from tensorferry.store.session import Session
-from tensorferry.store.steps import Copy, Steps, Stream
-from tensorferry.store.values import Source, unpack
+from tensorferry.store.steps import MAY_WAIT, Copy, Steps, Stream
+from tensorferry.store.values import Source, check_framework, unpack
 from tensorferry.tensors.aligned import aligned_empty
-from tensorferry.tensors.codec import Encoded, encode
+from tensorferry.tensors.codec import encode
 from tensorferry.tensors.dtypes import Array, carrier
-from tensorferry.tensors.frameworks import converter
 
 _T = TypeVar("_T")
-_MAY_WAIT = 1 << 62  # As a Copy's size: any copy with a GPU may wait, so it stays off a loop.
-next_id = itertools.count().__next__
-
-
-def releasing(number: int, steps: Steps[_T], *, on_success: bool) -> Steps[_T]:
-    """Run the steps, and then let go of what the request holds if they fail, or in any case."""
-    try:
-        result = yield from steps
-    except BaseException as error:
-        yield from _release_after(error, number)
-        raise
-    if on_success:
-        yield protocol.Release(number)
-    return result
-
-
-def _release_after(error: BaseException, number: int) -> Steps[None]:
-    if not isinstance(error, GeneratorExit):
-        yield protocol.Release(number)
 
 
 def mset(
@@ -77,47 +57,6 @@ def set(
     return write(session, [check_key(key)], [encode(value)], ttl, bool(cache), stream)
 
 
-def write(
-    session: Session,
-    keys: list[str],
-    encoded: list[Encoded],
-    ttl: float | None,
-    cache: bool,
-    stream: object = None,
-) -> Steps[None]:
-    number, nbytes = next_id(), 0
-    for value in encoded:
-        nbytes += value.nbytes
-    inline = nbytes <= protocol.INLINE_BYTES
-    gpu = GpuValues(encoded, stream) if has_gpu_tensors(encoded) else None
-    if gpu and (inline or not session.attachment):
-        encoded, gpu = (yield Copy(gpu.on_host, _MAY_WAIT)), None
-    try:
-        if inline:
-            yield protocol.Put(number, keys, [_native.join(e.parts) for e in encoded], ttl, cache)
-        else:
-            yield from _reserve_and_fill(session, number, keys, encoded, gpu)
-            yield protocol.Commit(number, ttl, cache)
-    except BaseException as error:
-        yield from _release_after(error, number)
-        raise
-
-
-def _reserve_and_fill(
-    session: Session, number: int, keys: list[str], encoded: list[Encoded], gpu: GpuValues | None
-) -> Steps[None]:
-    attachment, sizes = session.attachment, [value.nbytes for value in encoded]
-    offsets = (yield protocol.Reserve(number, keys, sizes)).numbers
-    if gpu and attachment:
-        yield Copy(lambda: gpu.write(attachment, offsets, sizes), _MAY_WAIT)
-        return
-    source = _native.Walk.over([part for value in encoded for part in value.parts])
-    if attachment:
-        yield Copy(lambda: attachment.write(source, offsets, sizes), source.nbytes)
-    else:
-        yield Stream(lambda streams: streams.upload(number, source))
-
-
 def mget(
     session: Session,
     keys: Sequence[str],
@@ -134,7 +73,7 @@ def mget(
     `out` has an entry for each key. The other options are those of `get`.
     """
     keys = check_keys(keys)
-    _check_reading(framework)
+    check_framework(framework)
     if out is not None and len(out) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but out has {len(out)} entries.")
     sources, _ = yield from fetch(session, keys, seconds("timeout", timeout), default is ...)
@@ -145,13 +84,13 @@ def mget(
     if out is None:
         results: list[Any] = yield Copy(unpacked, _bytes_to_copy(sources, framework, copy))
         return results
-    filling = Filling()
+    destinations = Destinations()
     results = [
-        default if source is None else filling.match(source, into, f"out for {key!r}")
+        default if source is None else destinations.match(source, into, f"out for {key!r}")
         for key, source, into in zip(keys, sources, out, strict=True)
     ]
-    on_gpu = filling.follow(stream)
-    yield Copy(filling.fill, _MAY_WAIT if on_gpu else _bytes_to_copy(sources, out))
+    on_gpu = destinations.follow(stream)
+    yield Copy(destinations.fill, MAY_WAIT if on_gpu else _bytes_to_copy(sources, out))
     return results
 
 
@@ -188,7 +127,7 @@ def pop(
     copy: bool | None = None,
 ) -> Steps[Any]:
     """Get a value and delete it. Of several callers, exactly one gets it."""
-    _check_reading(framework)
+    check_framework(framework)
     return take(session, key, timeout, lambda source: unpack(source, framework, copy))
 
 
@@ -221,11 +160,16 @@ def contains(session: Session, key: str) -> Steps[bool]:
 
 
 def present(session: Session, keys: list[str]) -> Steps[list[bool]]:
-    if session.attachment and session.alone:
-        found = list(map(session.attachment.lookup.contains, keys))
+    if session.arena_map and session.alone:
+        found = list(map(session.arena_map.lookup.contains, keys))
         if all(found) or not (None in found or session.has_more):
             return list(map(bool, found))
     return list(map(bool, (yield protocol.Has(next_id(), keys, False)).numbers))
+
+
+def ping(session: Session) -> Steps[None]:
+    """A round trip, which shows that the node is running."""
+    yield protocol.Has(next_id(), [], False)
 
 
 def listing(session: Session, prefix: str = "") -> Steps[dict[str, tuple[int, str | None]]]:
@@ -254,13 +198,8 @@ def flush(session: Session) -> Steps[None]:
 
 def stats(session: Session) -> Steps[dict[str, Any]]:
     """`capacity`, `used` and `pinned` in bytes, `keys`, and more: see docs/store.md."""
-    figures: dict[str, Any] = (yield protocol.Stats(next_id())).stats
-    return figures | {"transport": session.choice.transport, "skipped": session.choice.skipped}
-
-
-def _check_reading(framework: str | None) -> None:
-    if framework is not None:
-        converter(framework)
+    answer: dict[str, Any] = (yield protocol.Stats(next_id())).stats
+    return answer | {"transport": session.choice.transport, "skipped": session.choice.skipped}
 
 
 def _bytes_to_copy(sources: list[Source | None], *options: object) -> int:
@@ -276,8 +215,8 @@ def fetch(
     session: Session, keys: list[str], timeout: float | None, need_all: bool
 ) -> Steps[_Fetched]:
     """Each key's bytes or None. For a single key, its version too."""
-    attachment = session.attachment
-    pins = attachment.lookup.find(attachment, keys) if attachment else None
+    arena_map = session.arena_map
+    pins = arena_map.lookup.find(arena_map, keys) if arena_map else None
     if pins and not session.alone and not all(pin and pin.version & 1 for pin in pins):
         pins = None
     if pins is not None and (None not in pins or (timeout == 0 and not session.has_more)):
@@ -292,21 +231,26 @@ def fetch(
     def steps() -> Steps[_Fetched]:
         numbers = (yield protocol.Get(number, keys, timeout, need_all)).numbers
         offsets, sizes, versions = numbers[::3], numbers[1::3], numbers[2::3]
-        housed = [bool(version) and at >= 0 for at, version in zip(offsets, versions, strict=True)]
-        lent = [list(itertools.compress(each, housed)) for each in (offsets, sizes, versions)]
-        if attachment:
-            found = map(attachment.lookup.pin, itertools.repeat(attachment), *lent)
+        in_arena = [
+            bool(version) and at >= 0 for at, version in zip(offsets, versions, strict=True)
+        ]
+        lent = [list(itertools.compress(each, in_arena)) for each in (offsets, sizes, versions)]
+        if arena_map:
+            found = map(arena_map.lookup.pin, itertools.repeat(arena_map), *lent)
         else:
             found = iter((yield Stream(lambda streams: streams.download(*lent[:2]))))
-        sources: list[Source | None] = [next(found) if is_housed else None for is_housed in housed]
+        sources: list[Source | None] = [
+            next(found) if is_in_arena else None for is_in_arena in in_arena
+        ]
         for place in [place for place, at in enumerate(offsets) if at < 0]:
             sources[place] = yield from excerpts(number, keys[place], sizes[place])
         return sources, versions[:1]
 
-    return (yield from releasing(number, steps(), on_success=True))
+    return (yield from releasing(number, steps()))
 
 
 def excerpts(get: int, key: str, stop: int, start: int = 0) -> Steps[Array]:
+    """Bytes of a value that the request `get` holds outside the arena."""
     memory, done = aligned_empty((stop - start,), carrier("uint8")), 0
     while done < len(memory):
         reply = yield protocol.Excerpt(next_id(), get, key, start + done)

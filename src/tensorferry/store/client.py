@@ -7,17 +7,19 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tensorferry.arguments import path, seconds
 from tensorferry.lifetime import Closing
+from tensorferry.limits import naming_limits
+from tensorferry.net.address import check as check_address
+from tensorferry.net.auth import Token
 from tensorferry.store import calls
-from tensorferry.store.connection import Connection
-from tensorferry.store.creation import Creation
 from tensorferry.store.embedded import EmbeddedNode, Start
+from tensorferry.store.in_place import InPlaceWrite
 from tensorferry.store.protocol import check_sizes
-from tensorferry.store.session import Session, Target
+from tensorferry.store.session import IO_TIMEOUT, Session, Target
+from tensorferry.store.sessions import Sessions
 from tensorferry.store.steps import Steps, documented, run, run_async
 from tensorferry.store.values import unpack
-from tensorferry.transfer.address import check as check_address
-from tensorferry.transfer.auth import Token
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -26,7 +28,7 @@ _Call = Callable[Concatenate[Session, _P], Steps[_T]]
 
 def _blocking(call: _Call[_P, _T]) -> Callable[Concatenate["Store", _P], _T]:
     def method(self: "Store", /, *args: _P.args, **options: _P.kwargs) -> _T:
-        session = self._connection.session()
+        session = self._own.get()
         return run(session, call(session, *args, **options))
 
     return documented(method, call, hidden=1)
@@ -36,7 +38,7 @@ def _awaitable(
     call: _Call[_P, _T],
 ) -> Callable[Concatenate["AsyncStore", _P], Coroutine[Any, Any, _T]]:
     async def method(self: "AsyncStore", /, *args: _P.args, **options: _P.kwargs) -> _T:
-        session = await self._session()
+        session = await self._own.get_async()
         return await run_async(session, call(session, *args, **options))
 
     return documented(method, call, hidden=1)
@@ -46,34 +48,40 @@ class Store(Closing):
     """Tensors and plain values by key, shared between processes. Thread-safe.
 
     With no address it starts a private node, which ends with this object. `capacity` is then a
-    ceiling on its memory, and `dir` a folder for a disk tier of up to `disk_capacity`.
+    ceiling on its memory, and `dir` a folder for a disk tier of up to `disk_capacity`. A node
+    that is silent for `io_timeout` seconds is lost.
     """
 
+    @naming_limits
     def __init__(
         self,
         address: str | os.PathLike[str] | None = None,
         *,
-        capacity: int | str | None = None,
+        capacity: float | str | None = None,
         dir: str | os.PathLike[str] | None = None,
-        disk_capacity: int | str | None = None,
+        disk_capacity: float | str | None = None,
         token: str | bytes | None = None,
         transport: str | None = None,
+        io_timeout: float | None = IO_TIMEOUT,
     ) -> None:
+        if (io_timeout := seconds("io_timeout", io_timeout)) == 0:
+            raise ValueError("io_timeout must be more than 0, or None to wait for ever.")
         if transport not in (None, "shm", "rdma", "tcp"):
             raise ValueError(f"A store's transport is 'shm', 'rdma' or 'tcp', not {transport!r}.")
         key, node = Token(token), None
         if address is None:
             memory, disk = check_sizes(capacity, dir, disk_capacity)
-            folder = None if dir is None else os.fsencode(os.path.expanduser(dir))
-            node = EmbeddedNode(Start(key.reveal(), memory, folder, disk))
+            folder = None if dir is None else os.fsencode(path("dir", dir))
+            node = EmbeddedNode(Start(key.reveal(), memory, folder, disk, io_timeout=io_timeout))
         elif (capacity, dir, disk_capacity) != (None, None, None):
             raise ValueError("capacity, dir and disk_capacity are for a new node, not an address.")
         self.address = node.address if node else check_address(address)
         self._token = token
-        self._connection = Connection(Target(self.address, key, transport), node)
-        self._close = weakref.finalize(self, self._connection.close)
+        self._sessions = Sessions(Target(self.address, key, transport, io_timeout), node)
+        self._own = self._sessions.own
+        self._close = weakref.finalize(self, self._sessions.close)
         try:
-            self._connection.session()
+            self._own.get()
         except BaseException:
             self.close()
             raise
@@ -100,11 +108,16 @@ class Store(Closing):
         stream: object = None,
     ) -> Any:
         # A value that is here and now needs no steps, which would double the time that it takes.
-        session = self._connection.current
-        if out is None and timeout == 0 and session and (attachment := session.attachment):
-            pin = attachment.lookup.get(attachment, key) if session.pid == os.getpid() else None
+        session = self._own.current
+        at_once = timeout == 0 and timeout is not False
+        if out is None and at_once and session and (arena_map := session.arena_map):
+            pin = arena_map.lookup.get(arena_map, key) if session.origin.is_here() else None
             if pin is not None and (session.alone or pin.version & 1):
-                return unpack(pin, framework, copy)
+                try:
+                    return unpack(pin, framework, copy)
+                except MemoryError:
+                    with naming_limits:
+                        raise
         return self._get(
             key, out=out, timeout=timeout, framework=framework, copy=copy, stream=stream
         )
@@ -126,14 +139,14 @@ class Store(Closing):
         Leaving the block commits them all; an exception discards them. Writes after that never
         reach the store.
         """
-        creation, commit = Creation(keys, specs, ttl, cache, framework), False
-        session = self._connection.session()
-        tensors = [run(session, creation.begin(session))]
+        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework), False
+        session = self._own.get()
+        tensors = [run(session, in_place.begin(session))]
         try:
             yield tensors.pop()
             commit = True
         finally:
-            run(session, creation.end(session, commit))
+            run(session, in_place.end(session, commit))
 
     @property
     def aio(self) -> "AsyncStore":
@@ -146,7 +159,8 @@ class Store(Closing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a client of the same node."""
-        options = {"token": self._token, "transport": self._connection.target.transport}
+        _, _, transport, io_timeout, _ = self._sessions.target
+        options = {"token": self._token, "transport": transport, "io_timeout": io_timeout}
         return functools.partial(Store, self.address, **options), ()  # type: ignore[arg-type]
 
 
@@ -154,7 +168,8 @@ class AsyncStore:
     """`store.aio`. All of a loop's calls share one connection, and a wait takes no thread."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store = store  # Which would close if it were dropped.
+        self._own = store._own
 
     set = _awaitable(calls.set)
     mset = _awaitable(calls.mset)
@@ -178,20 +193,17 @@ class AsyncStore:
         framework: str = "numpy",
     ) -> AsyncIterator[list[Any]]:
         """As `Store.mcreate`, with `async with`."""
-        creation, commit = Creation(keys, specs, ttl, cache, framework), False
-        session = await self._session()
-        tensors = [await run_async(session, creation.begin(session))]
+        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework), False
+        session = await self._own.get_async()
+        tensors = [await run_async(session, in_place.begin(session))]
         try:
             yield tensors.pop()
             commit = True
         finally:
-            await run_async(session, creation.end(session, commit))
-
-    async def _session(self) -> Session:
-        return await self._store._connection.session_async()
+            await run_async(session, in_place.end(session, commit))
 
 
 def run_on(store: Store, call: _Call[_P, _T], *args: _P.args, **options: _P.kwargs) -> _T:
     """For the layers above, which have calls of their own."""
-    session = store._connection.session()
+    session = store._own.get()
     return run(session, call(session, *args, **options))

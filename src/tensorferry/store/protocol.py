@@ -1,13 +1,17 @@
-"""What a client and a node say to each other, and the limits on it."""
+"""What a client and a node say to each other, and the limits on it.
+
+A request's `id` is unique within the session, and names whatever the request leaves held.
+"""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tensorferry.arguments import size
 from tensorferry.errors import TensorferryError
-from tensorferry.transfer.wire import Message, Refusal
+from tensorferry.net.connection import Request as Request
+from tensorferry.net.wire import Message, Refusal
 
 MAX_KEY_BYTES = 4096
 MAX_BATCH = 1 << 18
@@ -17,15 +21,19 @@ INLINE_BYTES = 32 << 10  # Smaller writes travel with their request, in one roun
 
 INDEX_BYTES = 10 << 30  # Address space only. It holds 100 million keys.
 PIN_TABLE_BYTES = 256 << 20  # Address space only. It holds 16 million pins.
-# A pin table's header, in 8-byte words, as in native/lookup.h.
-PINS_USED, PINS_READY, PINS_FORKS, PINS_READS, PINS_READ_BYTES = range(5)
+# A pin table's header, in 8-byte words, as in native/store/lookup.h.
+PINS_USED, PINS_READY, PINS_FORKS, PINS_READS, PINS_READ_BYTES, PINS_KEPT = range(6)
 PINS_START = 8
+# The byte that comes with a table. The node sends OWN_TABLE too, once, to say that it takes those.
+CHILDS_TABLE, OWN_TABLE = b"\0", b"\1"
 
 _TEXT = (str, bytes)
 _Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 _Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+# What a client does with a chain. Until it has "saved" it, an absent block may be on its way.
+Step = Literal["load", "saving", "saved"]
 
 
 def check_key(key: str) -> str:
@@ -53,7 +61,7 @@ def check_keys(keys: Sequence[str]) -> list[str]:
 
 
 def check_sizes(
-    capacity: int | str | None, folder: object, disk_capacity: int | str | None
+    capacity: float | str | None, folder: object, disk_capacity: float | str | None
 ) -> tuple[int | None, int | None]:
     """A node's capacity and its disk's, in bytes."""
     memory = None if capacity is None else size("capacity", capacity)
@@ -92,12 +100,6 @@ class Ready(Message, frozen=True):
     """Ends the set-up. A remote reader checks `hold` after each read."""
 
     hold: int
-
-
-class Request(Message, frozen=True):
-    """`id` is unique within the session, and names whatever the request leaves held."""
-
-    id: int
 
 
 class Put(Request, frozen=True):
@@ -163,11 +165,19 @@ class Delete(Request, frozen=True):
     version: int | None
 
 
+class Chain(Message, frozen=True):
+    """Says that each key is a block that needs the next one, its parent."""
+
+    step: Step
+    has_head: bool  # Otherwise the chain goes on in another request, which repeats the last key.
+
+
 class Has(Request, frozen=True):
     """Answered by 1 or 0 for each key. With `touch`, that counts as a use of each, in order."""
 
     keys: _Keys
     touch: bool
+    chain: Chain | None = None  # Only with `touch`.
 
 
 class List(Request, frozen=True):

@@ -2,148 +2,166 @@
 
 import asyncio
 import contextlib
-import os
+import functools
 import threading
-from typing import NamedTuple
+import weakref
+from typing import NamedTuple, TypeVar
 
 from tensorferry.errors import Aborted, PeerLost, Unavailable
+from tensorferry.lifetime import Origin
+from tensorferry.limits import naming_limits
+from tensorferry.net.asynchronous import AsyncConnection
+from tensorferry.net.auth import Token
+from tensorferry.net.blocking import BlockingConnection
+from tensorferry.net.connection import Connection
+from tensorferry.net.dial import dial
+from tensorferry.net.pool import Pool, Slot
+from tensorferry.net.reconnect import Reconnector
+from tensorferry.net.wire import Message
 from tensorferry.store import protocol
-from tensorferry.store.attachment import Attachment
-from tensorferry.store.line import AsyncLine, Line
+from tensorferry.store.arena_map import ArenaMap
 from tensorferry.store.streams import Streams
-from tensorferry.transfer.auth import Token
-from tensorferry.transfer.dial import dial
-from tensorferry.transfer.session import Choice
+from tensorferry.transfer.ends import Choice
 from tensorferry.transfer.transports.base import OTHER_HOST
 from tensorferry.transfer.transports.rdma import Rdma
 
-_MAX_IDLE = 16
+IO_TIMEOUT = 30
+
+Blocking = BlockingConnection[Streams]
+Async = AsyncConnection[Streams]
+_C = TypeVar("_C", Blocking, Async)
+_closed = functools.partial(PeerLost, "The store was closed, or its node has restarted.")
 
 
 class Target(NamedTuple):
     address: str
     token: Token
     transport: str | None
+    io_timeout: float | None = IO_TIMEOUT
     may_share: bool = True  # Whether to map the node's memory, if it is on this host.
 
 
 class Session:
-    """Thread-safe. Each blocking call has a line to itself, so one that waits holds up no other."""
+    """Thread-safe. Its threads share a few connections, and each loop's tasks share one."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.attachment: Attachment | None = None
+        self.arena_map: ArenaMap | None = None
         self.has_more = False  # Whether the node may have keys that its index lacks.
         self.alone = True  # In a cluster, the index is to be trusted only for odd versions.
         self.nearby: Session | None = None  # The caller's own node, if this is another.
-        self.choice = Choice("shm", {}, final=True)  # How the latest line reads payloads.
+        self.choice = Choice("shm", {}, final=True)  # How the latest connection reads payloads.
+        self.origin = Origin()
         self._rdma = Rdma()
-        self.pid = os.getpid()
         self._attached: protocol.Attached | None = None
         self._lock = threading.RLock()
         self._closed = False
-        self._lines: set[Line] = set()
-        self._idle: list[Line] = []
-        self._loops: dict[asyncio.AbstractEventLoop, asyncio.Future[AsyncLine]] = {}
-        self.give_back(self._dial())
+        self._connections: weakref.WeakSet[Connection[Streams]] = weakref.WeakSet()
+        # By the node's incarnation, since the numbers in them mean something else to another.
+        self._unsent_releases: dict[bytes, set[protocol.Release]] = {}
+        self._pool = Pool(self.connect, _closed)
+        self._loops: dict[asyncio.AbstractEventLoop, Reconnector[Async]] = {}
+        try:
+            slot = self.enter()
+            slot.get()
+            slot.leave()
+        except BaseException:
+            self.close()
+            raise
 
     def usable(self) -> bool:
-        """A remote session always is: each of its lines stands alone, and is replaced if lost."""
-        attachment = self.attachment
-        return self.pid == os.getpid() and (attachment is None or attachment.lookup.usable())
+        """A remote session always is: each of its connections stands alone, and is replaced."""
+        arena_map = self.arena_map
+        return self.origin.is_here() and (arena_map is None or arena_map.lookup.usable())
 
-    def borrow(self) -> Line:
-        if self.pid != os.getpid():
-            raise Aborted("This call was begun by the parent process.")
-        while True:
-            try:
-                line = self._idle.pop()
-            except IndexError:
-                return self._dial()
-            if not (line.streams and line.is_stale()):
-                return line
-            self.drop(line)
+    def connect(self) -> Blocking:
+        """A new connection, which is the caller's until either it or the session is closed."""
+        return self._dial(BlockingConnection)
 
-    def give_back(self, line: Line) -> None:
-        with self._lock:
-            if not (line.broken or self._closed or len(self._idle) >= _MAX_IDLE):
-                return self._idle.append(line)
-        self.drop(line)
+    def enter(self) -> Slot[Blocking]:
+        """See `Pool.enter`."""
+        self._before_call()
+        return self._pool.enter()
 
-    async def async_line(self) -> AsyncLine:
+    async def loop_connection(self) -> Async:
+        self._before_call()
         loop = asyncio.get_running_loop()
-        opening = self._loops.get(loop)
-        if opening is None or (opening.done() and not _is_open(opening)):
-            self._drop_unused_async_lines()
-            opening = self._loops[loop] = loop.create_task(self._open_async())
-        return opening.result() if opening.done() else await asyncio.shield(opening)
+        if (reconnector := self._loops.get(loop)) is None:
+            for ended in [each for each in list(self._loops) if each.is_closed()]:
+                if unused := self._loops.pop(ended, None):
+                    unused.close()
+            connect = functools.partial(self._dial, AsyncConnection)
+            reconnector = self._loops[loop] = Reconnector(connect, _closed)
+        return reconnector.ready() or await reconnector.get_async()
+
+    def release_later(self, release: protocol.Release) -> None:
+        """Send it on the next new connection: what a local call holds outlasts its own.
+
+        One that is open already could overtake the request that the release is to undo.
+        """
+        if self.arena_map and self._attached:
+            self._unsent_releases[self._attached.incarnation].add(release)
 
     def close(self) -> None:
-        """Calls that are under way fail, and close their own lines."""
-        if self.pid != os.getpid():
-            return
-        with self._lock:
-            self._closed = True
-            lines = list(self._lines)
-        for line in lines:
-            line.interrupt()
-        with contextlib.suppress(IndexError):
-            while True:
-                self.drop(self._idle.pop())
-        self._drop_unused_async_lines()
+        """Calls that are under way fail."""
+        if self.origin.is_here():
+            with self._lock:
+                self._closed = True
+                connections = list(self._connections)
+            for connection in connections:
+                connection.close(_closed())
+        # Both refer to this session, whose mappings must not wait for the garbage collector.
+        self._pool.clear()
+        self._loops.clear()
 
-    async def _open_async(self) -> AsyncLine:
-        loop = asyncio.get_running_loop()
-        return AsyncLine(await loop.run_in_executor(None, self._dial))
+    def _before_call(self) -> None:
+        if not self.origin.is_here():
+            raise Aborted("This call was begun by the parent process.")
+        if self._closed:
+            raise _closed()
+        if self.arena_map:
+            self.arena_map.leave_shared_table()
 
-    def _drop_unused_async_lines(self) -> None:
-        for loop, opening in list(self._loops.items()):
-            finished = loop.is_closed() or (opening.done() and not _is_open(opening))
-            if finished and self._loops.pop(loop, None) is not None and _succeeded(opening):
-                self.drop(opening.result().line)
-
-    def drop(self, line: Line) -> None:
-        with self._lock:
-            self._lines.discard(line)
-        line.close()
-
-    def _dial(self) -> Line:
-        address, token, transport, may_share = self.target
-        joined = self._attached if self.attachment else None
+    @naming_limits
+    def _dial(self, kind: type[_C]) -> _C:
+        address, token, transport, io_timeout, may_share = self.target
+        joined = self._attached if self.arena_map else None
         is_first = may_share and self._attached is None
         want_local = bool(joined) or (is_first and transport in (None, "shm"))
+        incarnation = joined.incarnation if joined else None
         with (
-            dial(address, token, want_local, joined.incarnation if joined else None) as wire,
+            dial(address, token, want_local, incarnation, io_timeout=io_timeout) as wire,
             contextlib.ExitStack() as on_failure,
         ):
             local = want_local and wire.is_local
             if not local and (joined or transport == "shm"):
                 raise Unavailable(f"Cannot use transport 'shm': {OTHER_HOST}.")
-            wire.send(protocol.Attach(local, joined.session if joined else None, self.pid))
+            wire.send(protocol.Attach(local, joined.session if joined else None, self.origin.pid))
             attached = wire.receive(protocol.Attached)
-            attachment = Attachment(wire, attached.capacity) if local and not joined else None
+            arena_map = ArenaMap(wire, attached.capacity) if local and not joined else None
             streams = None if local else Streams(wire, transport, self._rdma)
             if streams:
                 on_failure.callback(streams.close)
             hold = wire.receive(protocol.Ready).hold
             if streams:
                 streams.hold, self.choice = hold, streams.choice
-            wire.watch_liveness()
-            line = Line(wire, streams)
+            releases = self._unsent_releases.setdefault(attached.incarnation, set())
+            for release in list(releases):
+                wire.send(release)
+                releases.discard(release)
+            on_unsent = functools.partial(_keep_release, releases)
+            connection = kind(wire, protocol.Reply, streams, on_unsent)
             with self._lock:
                 if self._closed:
-                    raise PeerLost("The store was closed.")
-                self._lines.add(line)
+                    raise _closed()
+                self._connections.add(connection)
                 self._attached, self.alone = attached, not attached.clustered
                 self.has_more = attached.has_disk or attached.clustered
-                self.attachment = self.attachment or attachment
+                self.arena_map = self.arena_map or arena_map
             on_failure.pop_all()
-        return line
+        return connection
 
 
-def _succeeded(opening: asyncio.Future[AsyncLine]) -> bool:
-    return opening.done() and not opening.cancelled() and not opening.exception()
-
-
-def _is_open(opening: asyncio.Future[AsyncLine]) -> bool:
-    return _succeeded(opening) and not opening.result().error
+def _keep_release(releases: set[protocol.Release], message: Message) -> None:
+    if isinstance(message, protocol.Release):
+        releases.add(message)

@@ -1,13 +1,14 @@
-"""A call is written once, as a generator of steps. These drivers run it blocking or on a loop."""
+"""A call is written once, as a generator of steps. One driver runs it, blocking or on a loop."""
 
-import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from tensorferry.store.line import AsyncLine, Line
-from tensorferry.store.protocol import Delete, Invalid, Release, Reply, Request
+from tensorferry.errors import PeerLost
+from tensorferry.limits import naming_limits
+from tensorferry.store.cancellation import delete_for_pop, on_thread
+from tensorferry.store.protocol import Delete, Invalid, Release, Request
 from tensorferry.store.session import Session
 from tensorferry.store.streams import Streams
 
@@ -15,6 +16,7 @@ _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Callable[..., Any])
 _OFF_LOOP_BYTES = 1 << 20
 _GRACE_SECONDS = 5
+MAY_WAIT = 1 << 62  # As the size of a Copy that waits for a GPU or a dial, so it stays off a loop.
 
 
 class Copy(NamedTuple):
@@ -25,13 +27,13 @@ class Copy(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Work on the payload connections of the line that this call has been using."""
+    """Work on the payload connections of the connection that this call has been using."""
 
     work: Callable[[Streams], Any]
 
 
 class Via(NamedTuple):
-    """Steps on another node."""
+    """Steps on a session that the call has chosen."""
 
     session: Session
     steps: "Steps[Any]"
@@ -50,61 +52,31 @@ def documented(method: _M, call: Callable[..., Any], *, hidden: int) -> _M:
     return method
 
 
-def _patience(session: Session, request: Request) -> float | None:
+def _reply_timeout(session: Session, request: Request) -> float | None:
     """The node times a wait. This is for one that is stopped; a disk or a peer takes any time."""
     timeout: float | None = getattr(request, "timeout", None)
     return timeout + _GRACE_SECONDS if timeout and not session.has_more else None
 
 
-def _accepted(reply: Reply) -> Reply:
-    if refusal := reply.refusal:
-        raise ValueError(refusal.text) if refusal.kind == Invalid.__name__ else refusal.error()
-    return reply
-
-
-def run(session: Session, steps: Steps[_T]) -> _T:
-    line: Line | None = None
-    resume: Callable[[Any], Any] = steps.send
-    outcome: Any = None
-    unreachable = False
+def run(session: Session | None, steps: Steps[_T]) -> _T:
+    """`session` may be None if every request is within a Via."""
     try:
-        while True:
-            step = resume(outcome)
-            try:
-                resume, outcome = steps.send, None
-                if type(step) is Copy:
-                    outcome = step.work()
-                    continue
-                if type(step) is Via:
-                    outcome = run(*step)
-                    continue
-                if unreachable and isinstance(step, Release):
-                    continue
-                if not line:
-                    unreachable = True
-                    line, unreachable = session.borrow(), False
-                if isinstance(step, Release):
-                    line.tell(step)
-                elif type(step) is Stream:
-                    assert line.streams
-                    outcome = step.work(line.streams)
-                else:
-                    outcome = _accepted(line.ask(step, _patience(session, step)))
-            except BaseException as error:  # noqa: BLE001 - The call cleans up, and raises it.
-                resume, outcome = steps.throw, error
+        _drive(session, steps, True).send(None)
     except StopIteration as finished:
         result: _T = finished.value
         return result
-    finally:
-        outcome = step = None  # A traceback must not keep values pinned.
-        if line:
-            session.give_back(line)
+    raise AssertionError("A blocking call never awaits.")
 
 
-async def run_async(session: Session, steps: Steps[_T]) -> _T:
-    line: AsyncLine | None = None
+def run_async(session: Session | None, steps: Steps[_T]) -> Coroutine[Any, Any, _T]:
+    return _drive(session, steps, False)
+
+
+async def _drive(session: Session | None, steps: Steps[_T], blocking: bool) -> _T:
     resume: Callable[[Any], Any] = steps.send
     outcome: Any = None
+    connection: Any = None
+    slot = None
     unreachable = False
     try:
         while True:
@@ -112,46 +84,58 @@ async def run_async(session: Session, steps: Steps[_T]) -> _T:
             try:
                 resume, outcome = steps.send, None
                 if type(step) is Copy:
-                    small = step.nbytes < _OFF_LOOP_BYTES
-                    outcome = step.work() if small else await _on_thread(step.work)
+                    on_caller = blocking or step.nbytes < _OFF_LOOP_BYTES
+                    outcome = step.work() if on_caller else await on_thread(step.work)
                     continue
                 if type(step) is Via:
-                    outcome = await run_async(*step)
+                    outcome = await _drive(*step, blocking)
                     continue
-                if unreachable and isinstance(step, Release):
-                    continue
-                if not line:
+                assert session
+                if is_release := isinstance(step, Release):
+                    if unreachable:
+                        session.release_later(step)
+                        continue
+                    if connection and connection.interrupted:
+                        connection = None  # What a local call holds outlasts its connection.
+                if connection is None:
                     unreachable = True
-                    line, unreachable = await session.async_line(), False
-                if isinstance(step, Release):
-                    line.tell(step)
+                    slot = slot or (session.enter() if blocking else None)
+                    connection = slot.get() if slot else await session.loop_connection()
+                    unreachable = False
+                if is_release:
+                    connection.tell(step)
                 elif type(step) is Stream:
-                    outcome = await _on_thread(step.work, line.streams)
-                elif type(step) is Delete and step.version is not None:
-                    outcome = _accepted(await line.claim(step, _GRACE_SECONDS))
+                    streams = connection.payloads
+                    outcome = (
+                        step.work(streams) if blocking else await on_thread(step.work, streams)
+                    )
                 else:
-                    outcome = _accepted(await line.ask(step, _patience(session, step)))
-            except GeneratorExit:  # The loop has gone, so no more steps can run.
+                    if blocking:
+                        outcome = connection.ask(step, _reply_timeout(session, step))
+                    elif type(step) is Delete and step.version is not None:
+                        outcome = await delete_for_pop(connection, step, _GRACE_SECONDS)
+                    else:
+                        outcome = await connection.ask(step, _reply_timeout(session, step))
+                    if refusal := outcome.refusal:
+                        is_invalid = refusal.kind == Invalid.__name__
+                        raise ValueError(refusal.text) if is_invalid else refusal.error()
+            except GeneratorExit:  # The loop has gone, so no step will release the request.
+                if connection and isinstance(step, Request):
+                    connection.tell(Release(step.id))
                 raise
             except BaseException as error:  # noqa: BLE001 - The call cleans up, and raises it.
+                if session and isinstance(step, Release):
+                    session.release_later(step)
+                    if isinstance(error, PeerLost):  # It would hide why the call is ending.
+                        continue
                 resume, outcome = steps.throw, error
     except StopIteration as finished:
         result: _T = finished.value
         return result
+    except MemoryError:
+        with naming_limits:
+            raise
     finally:
-        outcome = step = None
-
-
-async def _on_thread(work: Callable[..., _T], *args: object) -> _T:
-    """A cancellation waits for the work, since the memory that it writes is released next."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        future.exception()
-        raise cancelled
-    return future.result()
+        outcome = step = None  # A traceback must not keep values pinned.
+        if slot:
+            slot.leave()

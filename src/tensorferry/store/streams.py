@@ -10,15 +10,16 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.errors import PeerLost, TensorferryError
+from tensorferry.limits import naming_limits
+from tensorferry.net.wire import Wire
 from tensorferry.store.protocol import Reply, Upload
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import Array
+from tensorferry.transfer.ends import Reader
 from tensorferry.transfer.plan import Plan, runs
 from tensorferry.transfer.regions import locate
-from tensorferry.transfer.session import Reader
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
-from tensorferry.transfer.wire import Wire
 
 
 class Streams:
@@ -28,10 +29,11 @@ class Streams:
         self.hold = 0
         self._wire = wire
         self._lock = threading.Lock()
+        self._closed = False
         self._reader = Reader(wire, demand, rdma)
         self.choice = self._reader.choice
         try:
-            self._uploads = wire.lane()
+            self._uploads = wire.sibling()
         except BaseException:
             self._reader.close()
             raise
@@ -41,7 +43,8 @@ class Streams:
     def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         """Copy values that the node has lent to this connection."""
         bounds = list(itertools.accumulate(sizes, initial=0))
-        memory = aligned_empty((bounds[-1],), np.dtype(np.uint8))
+        with naming_limits:
+            memory = aligned_empty((bounds[-1],), np.dtype(np.uint8))
         if sizes:
             self.download_into(memory, list(zip(sizes, offsets, bounds[:-1], strict=True)))
         return [memory[start:stop] for start, stop in itertools.pairwise(bounds)]
@@ -50,8 +53,8 @@ class Streams:
         """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
         regions, [(_, start)] = locate([memory])
         plan = Plan([], [])
-        for size, alike in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
-            _, theirs, ours = np.array(list(zip(*alike, strict=True)), np.int64)
+        for size, group in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
+            _, theirs, ours = np.array(list(zip(*group, strict=True)), np.int64)
             plan.source.append(runs(size, theirs))
             plan.destination.append(runs(size, ours + start))
         with self._in_use():
@@ -64,26 +67,32 @@ class Streams:
             self._uploads.send_payload(source)
             self._uploads.receive(Reply)
 
-    def interrupt(self) -> None:
+    def close(self) -> None:
+        """Never waits. A thread that is using the sockets closes them as it leaves."""
+        self._closed = True
         self._reader.interrupt()
         self._uploads.interrupt()
-
-    def close(self) -> None:
-        self.interrupt()
-        with self._lock:
-            self._reader.close()
-            self._uploads.close()
+        if self._lock.acquire(False):
+            try:
+                self._reader.close()
+                self._uploads.close()
+            finally:
+                self._lock.release()
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                if self._uploads.socket.fileno() < 0:
-                    raise ConnectionError("the connection is closed")
-                yield
-            except BaseException as error:
-                self._wire.interrupt()  # The streams are out of step, so the whole line must go.
-                self.interrupt()
-                if isinstance(error, OSError) and not isinstance(error, TensorferryError):
-                    raise self._wire.lost(error) from error
-                raise
+        try:
+            with self._lock:
+                try:
+                    if self._closed:
+                        raise ConnectionError("the connection is closed")
+                    yield
+                except BaseException as error:
+                    self._closed = True  # They are out of step, so the whole connection must go.
+                    self._wire.interrupt()
+                    if isinstance(error, OSError) and not isinstance(error, TensorferryError):
+                        raise self._wire.lost(error) from error
+                    raise
+        finally:
+            if self._closed:
+                self.close()

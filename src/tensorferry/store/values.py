@@ -24,6 +24,12 @@ Source = _native.Pin | Array
 _Form = tuple[list[int], DType, int, int, Callable[[Array], Any] | None]
 
 
+def check_framework(framework: str | None) -> str | None:
+    if framework is not None:
+        converter(framework)
+    return framework
+
+
 def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
     """Nothing done to the result can change the store."""
     if type(source) is _native.Pin and (lone := _lone_form(source.start, framework)):
@@ -32,8 +38,7 @@ def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
             memory: Any = privately(source, copy) if convert or copy else source
             array = np.ndarray(shape, dtype, memory, offset)
             return convert(array) if convert else array
-    if framework is not None:
-        converter(framework)  # A wrong name is an error even for a value with no tensors.
+    check_framework(framework)  # A wrong name is an error even for a value with no tensors.
     return codec.decode(source, tensor_maker(source, framework, copy))
 
 
@@ -78,7 +83,7 @@ def privately(source: Source, copy: bool | None) -> Array:
         return source
     nbytes = source.nbytes
     if copy is False or (copy is None and nbytes > _COPY_BYTES):
-        mapping: Array = source.home.map_privately(source)
+        mapping: Array = source.owner.map_privately(source)
         return mapping
     memory = aligned_empty((nbytes,), _BYTE)
     if nbytes < _THREADED_BYTES:

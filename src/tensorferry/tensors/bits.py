@@ -1,4 +1,4 @@
-"""Tensors in: the memory of any framework's tensor, as an array of its bits."""
+"""Views any framework's tensor as an array of its bits."""
 
 import importlib
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dlpack import OtherAccelerator, host_array, import_array, import_quickly
 from tensorferry.tensors.dtypes import Array, carrier, dtype_name, numpy_dtype
 from tensorferry.tensors.frameworks import framework_of
+from tensorferry.tensors.kinds import check_storable, check_strided
 
 
 class Bits(NamedTuple):
@@ -23,6 +24,10 @@ class Bits(NamedTuple):
 class HostBits(NamedTuple):
     array: Array
     dtype: str
+
+
+class _Unresolved(ValueError):
+    """torch has yet to apply a conjugation or a negation to the tensor."""
 
 
 def to_numpy(tensor: Any) -> Array:
@@ -43,6 +48,13 @@ def _on_host(array: Array | DeviceArray) -> Array:
     return array
 
 
+def storable_bits(tensor: Any) -> Bits:
+    """`readable_bits`, for a tensor that is to come back from its bits alone."""
+    if type(tensor) is not np.ndarray:
+        check_storable(tensor)
+    return readable_bits(tensor)
+
+
 def readable_bits(tensor: Any) -> Bits:
     """The tensor's values, for reading: a view, unless only a copy can show them."""
     if isinstance(tensor, np.ndarray):
@@ -50,10 +62,10 @@ def readable_bits(tensor: Any) -> Bits:
             tensor = tensor.astype(tensor.dtype.newbyteorder("="))
     elif isinstance(tensor, np.generic):
         tensor = np.asarray(tensor)
-    elif _is_unresolved(tensor):
-        tensor = _resolved(tensor)
     try:
         return view_bits(tensor)
+    except _Unresolved:
+        return readable_bits(_resolved(tensor))
     except OtherAccelerator:
         return view_bits(accelerators.to_host(tensor, framework_of(tensor)))
 
@@ -94,14 +106,11 @@ def _resolved(tensor: Any) -> Any:
     return resolved
 
 
-def _is_unresolved(tensor: Any) -> bool:
-    """Whether torch has yet to apply a conjugation or a negation to it."""
-    return hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj())
-
-
 def view_bits(tensor: Any) -> Bits:
     """The tensor's own memory, on the host or a CUDA GPU."""
     if isinstance(tensor, np.ndarray):
+        if type(tensor) is not np.ndarray:
+            check_strided(tensor)
         dtype = dtype_name(tensor.dtype)
         return Bits(np.asarray(tensor).view(carrier(dtype)), dtype)
     if imported := import_quickly(tensor):
@@ -110,8 +119,9 @@ def view_bits(tensor: Any) -> Bits:
         raise TypeError(
             f"Expected a numpy, torch, JAX or Paddle tensor, not {type(tensor).__name__}."
         )
-    if _is_unresolved(tensor):
-        raise ValueError(
+    check_strided(tensor)
+    if hasattr(tensor, "is_neg") and (tensor.is_neg() or tensor.is_conj()):
+        raise _Unresolved(
             "This tensor's memory does not hold its values yet. "
             "Call .resolve_conj().resolve_neg() on it first."
         )
@@ -120,5 +130,5 @@ def view_bits(tensor: Any) -> Bits:
         return Bits(*import_array(plain, framework_of(tensor)))
     except CudaError:
         raise
-    except (BufferError, RuntimeError) as error:  # Sparse or quantised, for example.
+    except (BufferError, RuntimeError) as error:
         raise TypeError(f"This tensor is not plain strided memory: {error}") from error

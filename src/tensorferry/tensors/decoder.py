@@ -1,4 +1,4 @@
-"""From bytes to a value. Whatever breaks the format is Corrupt."""
+"""Decodes a value. Bytes that break the format raise Corrupt."""
 
 import functools
 import struct
@@ -12,7 +12,7 @@ import numpy as np
 from tensorferry.errors import Corrupt
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, itemsize, numpy_dtype
-from tensorferry.tensors.nodes import (
+from tensorferry.tensors.format import (
     BIG_INT,
     BYTES,
     COMPLEX,
@@ -30,7 +30,7 @@ from tensorferry.tensors.nodes import (
     TUPLE,
 )
 
-_TENSOR_NODE = bytes([0x95, TENSOR])  # How msgpack starts one.
+_TENSOR_NODE = bytes([0x95, TENSOR])  # Its first bytes in msgpack.
 _CONTAINERS: dict[int, type] = {LIST: list, TUPLE: tuple, DICT: dict, ORDERED_DICT: OrderedDict}
 _FIELDS = {
     BYTES: (int, int),
@@ -75,7 +75,7 @@ def outline(memory: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def lone_tensor(start: bytes) -> Frame | None:
-    """The usual value is one tensor, whose whole header is in its first 64 bytes and repeats."""
+    """Fast path for a value that is one tensor with a 64-byte header. Such headers repeat."""
     if start[PREFIX.size : PREFIX.size + 2] != _TENSOR_NODE:
         return None
     fits = PREFIX.size + PREFIX.unpack_from(start)[1] <= len(start)
@@ -113,7 +113,7 @@ class _Decoder:
 
     def __init__(self, view: memoryview, data: int) -> None:
         self._view, self._data = view, data
-        self._room = len(view) - data  # Or a few nodes could copy the same bytes without end.
+        self._room = len(view) - data  # Bounds the bytes that a crafted header can have copied.
 
     def value(self, node: Any, depth: int) -> Any:
         if type(node) is not list:

@@ -101,7 +101,7 @@ def start_of(array: Array | DeviceArray) -> int:
 
 
 def walk_over(arrays: Iterable[DeviceArray]) -> _native.Walk:
-    """As `Walk.over`. Only a GPU can follow it."""
+    """As `Walk.over`, but of GPU addresses, which the host must not read."""
     return _native.Walk(
         _EVERYWHERE,
         [(_ZERO, np.array([a.address], np.int64), _ZERO, *a.pattern()) for a in arrays],

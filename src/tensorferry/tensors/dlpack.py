@@ -58,7 +58,7 @@ def torch_exchange() -> object | None:
 
 @functools.lru_cache(maxsize=256)
 def quick_importer(kind: type) -> Callable[[Any], _native.Imported | None] | None:
-    """For torch's own classes, since a subclass may mean anything by its memory.
+    """Imports torch's own classes only: a subclass's memory need not hold its values.
 
     The importer gives None for a tensor that is not just its values in host memory.
     """
@@ -89,8 +89,6 @@ def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArra
     try:
         kind, device = tensor.__dlpack_device__()
     except (BufferError, RuntimeError, ValueError):  # DLPack has no number for some devices.
-        if getattr(tensor, "is_meta", False):
-            raise
         kind = device = None
     if kind == CUDA and framework == "paddle" and sys.modules["paddle"].is_compiled_with_rocm():
         kind = None
@@ -115,7 +113,7 @@ def import_array(tensor: Any, framework: str | None) -> tuple[Array | DeviceArra
 
 
 def _cuda_capsule(tensor: Any, framework: str | None, device: int) -> object:
-    """With -1 nothing is ordered, since we follow that framework's own current stream."""
+    """`stream=-1` skips synchronising: our copies wait for the framework's current stream."""
     if framework == "torch":
         with sys.modules["torch"].cuda.device(device):  # It exports only from its current GPU.
             return tensor.__dlpack__(stream=-1)

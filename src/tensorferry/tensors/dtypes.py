@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 DType = np.dtype[Any]
 Array = NDArray[Any]
 
+FLOAT4 = "float4_e2m1fn_x2"  # Each element is two values in a byte. Only torch has it.
+
 # Name, as every framework spells it: DLPack type code and bits.
 DTYPES = {
     "bool": (6, 8),
@@ -34,6 +36,7 @@ DTYPES = {
     "float8_e5m2": (12, 8),
     "float8_e5m2fnuz": (13, 8),
     "float8_e8m0fnu": (14, 8),
+    FLOAT4: (17, 8),
 }
 
 
@@ -44,18 +47,26 @@ def itemsize(name: str) -> int:
 @functools.cache
 def carrier(name: str) -> DType:
     """A built-in numpy dtype that holds this one's bits: itself, or else an unsigned integer."""
-    built_in = name != "bfloat16" and not name.startswith("float8")
+    built_in = name != "bfloat16" and not name.startswith(("float8", "float4"))
     return np.dtype(name if built_in else f"u{itemsize(name)}")
 
 
 @functools.cache
 def numpy_dtype(name: str) -> DType:
+    if name == FLOAT4:
+        raise lacks("numpy", name)
     if carrier(name).name != name:
-        import ml_dtypes  # Only now: importing it takes most of a second.
+        import ml_dtypes  # Imported on demand: it takes most of a second.
 
         scalar: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar)
     return np.dtype(name)
+
+
+def lacks(framework: str, name: str) -> TypeError:
+    other = "torch" if name == FLOAT4 else "numpy"
+    remedy = f"Use framework={other!r} for it" if framework != other else "Upgrade it"
+    return TypeError(f"{framework} has no {name}. {remedy}.")
 
 
 def dtype_name(dtype: object) -> str:

@@ -1,4 +1,4 @@
-"""From a value to the parts of its bytes. No tensor is copied."""
+"""Encodes a value as a list of buffers. No tensor is copied."""
 
 import functools
 import math
@@ -9,12 +9,11 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.tensors.aligned import ALIGNMENT
-from tensorferry.tensors.bits import Bits, readable_bits
+from tensorferry.tensors.bits import Bits, storable_bits
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dlpack import NAMES, import_quickly
 from tensorferry.tensors.dtypes import Array, itemsize
-from tensorferry.tensors.frameworks import framework_of
-from tensorferry.tensors.nodes import (
+from tensorferry.tensors.format import (
     BIG_INT,
     BYTES,
     COMPLEX,
@@ -27,6 +26,7 @@ from tensorferry.tensors.nodes import (
     TENSOR,
     TEXT,
 )
+from tensorferry.tensors.frameworks import framework_of
 
 MAX_CONTAINERS = 1 << 20
 
@@ -60,7 +60,7 @@ class Encoded(NamedTuple):
 
 
 def encode(value: Any) -> Encoded:
-    """The usual value is one numpy or torch tensor, whose header repeats."""
+    """A single numpy or torch tensor takes a fast path, with a cached header."""
     if type(value) is np.ndarray and value.dtype.isnative:
         header, padding, nbytes = _numpy_form(value.shape, value.dtype)
     elif imported := import_quickly(value):
@@ -149,6 +149,8 @@ class _Encoder:
         if framework := framework_of(value):
             array, dtype = self._bits(value)
             return [TENSOR, self._frame([array], array.nbytes), dtype, array.shape, framework]
+        if isinstance(value, np.ndarray):  # A masked array gets an error of its own.
+            self._bits(value)
         raise _Refused(
             TypeError,
             f"it is a {kind.__name__}. A value is a tensor, str, bytes, number, bool or None, or a "
@@ -185,6 +187,6 @@ class _Encoder:
     @staticmethod
     def _bits(tensor: Any) -> Bits:
         try:
-            return readable_bits(tensor)
+            return storable_bits(tensor)
         except (TypeError, ValueError) as error:
             raise _Refused(TypeError, error) from None

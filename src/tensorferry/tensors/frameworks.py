@@ -1,4 +1,4 @@
-"""Tensors out: arrays as numpy, torch, JAX or Paddle. A framework is imported only on demand."""
+"""Makes numpy, torch, JAX or Paddle tensors of arrays, importing a framework only on demand."""
 
 import functools
 import importlib
@@ -11,7 +11,15 @@ from tensorferry._native import address_of, make_capsule, make_tensor
 from tensorferry.errors import Unavailable
 from tensorferry.tensors.aligned import ALIGNMENT, aligned_copy
 from tensorferry.tensors.dlpack import Exporter, torch_exchange
-from tensorferry.tensors.dtypes import DTYPES, Array, carrier, dtype_name, numpy_dtype
+from tensorferry.tensors.dtypes import (
+    DTYPES,
+    FLOAT4,
+    Array,
+    carrier,
+    dtype_name,
+    lacks,
+    numpy_dtype,
+)
 
 
 def framework_of(value: object) -> str | None:
@@ -22,7 +30,7 @@ def framework_of(value: object) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _framework_of_type(kind: type) -> str | None:
-    if not hasattr(kind, "__dlpack__") or kind.__name__ == "MaskedArray":
+    if not hasattr(kind, "__dlpack__") or "MaskedArray" in (b.__name__ for b in kind.__mro__):
         return None
     packages = {base.__module__.partition(".")[0].removesuffix("lib") for base in kind.__mro__}
     if "tensorferry" in packages:  # A GPU Buffer, whose values come back as numpy's.
@@ -37,7 +45,7 @@ def from_numpy(array: Array, framework: str) -> Any:
 
 @functools.cache
 def converter(framework: str) -> Callable[[Array, str], Any]:
-    """What turns the fields of Bits into a tensor of the framework. It imports the framework.
+    """A function from the fields of Bits to a tensor of the framework, which this imports.
 
     The tensor is a view, which keeps the array alive, unless the framework cannot safely have one:
     torch and Paddle have no read-only flag and need aligned elements, JAX needs 64-byte alignment,
@@ -79,10 +87,6 @@ def _is_mutable(array: Array) -> bool:
     return array.flags.writeable and address_of(array) % array.itemsize == 0
 
 
-def _lacks(framework: str, dtype: str) -> TypeError:
-    return TypeError(f"{framework} has no {dtype}. Use framework='numpy' for it.")
-
-
 def _to_numpy(_: Any, array: Array, dtype: str) -> Array:
     wanted = numpy_dtype(dtype)
     return array if array.dtype is wanted else array.view(wanted)
@@ -90,7 +94,7 @@ def _to_numpy(_: Any, array: Array, dtype: str) -> Array:
 
 def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
     if not hasattr(torch, dtype):
-        raise _lacks("torch", dtype)
+        raise lacks("torch", dtype)
     code, exchange = DTYPES[dtype][0], torch_exchange()
     if exchange and (tensor := make_tensor(exchange, array, code)) is not None:
         return tensor
@@ -104,6 +108,8 @@ def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
 
 
 def _to_jax(jax: Any, array: Array, dtype: str) -> Any:
+    if dtype == FLOAT4:
+        raise lacks("JAX", dtype)
     if address_of(array) % ALIGNMENT or not _is_dense(array):
         array = aligned_copy(array)
     with jax.enable_x64(True):  # Otherwise 64-bit values are silently cut to 32.
@@ -115,7 +121,7 @@ def _to_jax(jax: Any, array: Array, dtype: str) -> Any:
 def _to_paddle(paddle: Any, array: Array, dtype: str) -> Any:
     # Paddle names the wide unsigned types, but reads uint16 as bfloat16 and cannot use the others.
     if not hasattr(paddle, dtype) or dtype in ("uint16", "uint32", "uint64"):
-        raise _lacks("Paddle", dtype)
+        raise lacks("Paddle", dtype)
     if not _is_mutable(array) or not _is_dense(array):
         array = aligned_copy(array)
     # Not by DLPack: Paddle keeps one deleter per address, so two imports of one address leak one

@@ -70,6 +70,9 @@ def region_table(spans: Iterable[tuple[int, int]]) -> NDArray[np.int64]:
     return np.array(list(spans), np.int64).reshape(-1, 2)
 
 
+ADDRESS_SPACE = region_table([(0, 2**63 - 1)])  # For local plans whose offsets are addresses.
+
+
 def locate(arrays: Iterable[Array | DeviceArray]) -> tuple[Regions, list[tuple[int, int]]]:
     """The regions that hold the arrays, and each one's (region number, offset of element 0)."""
     found: dict[tuple[int, int], tuple[int, Region]] = {}

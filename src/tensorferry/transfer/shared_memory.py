@@ -1,6 +1,7 @@
 """Anonymous shared memory: it needs no room in /dev/shm, and it dies with its last user."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -13,10 +14,14 @@ from tensorferry import _native
 from tensorferry._native import address_of
 from tensorferry.capacity import require_memory
 from tensorferry.errors import Corrupt, StoreFull
+from tensorferry.limits import exhausted, naming_limits
+from tensorferry.net.spare_descriptors import using_spares
 from tensorferry.tensors.dtypes import Array
 
-# Linux's values, which Python 3.10 does not name.
-_F_SEAL_FUTURE_WRITE = 0x10
+# Linux's values, which Python 3.10 or conda's builds of Python do not name.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_FUTURE_WRITE = 0x2, 0x4, 0x10
 _MADV_POPULATE_READ = 22
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
@@ -30,6 +35,15 @@ class Segment(NamedTuple):
 
 
 _segments: dict[int, tuple[range, weakref.ref[Array]]] = {}  # By descriptor.
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _create_memfd() -> int:
+    """conda's builds of Python have no `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"tensorferry", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 class Sparse:
@@ -37,23 +51,21 @@ class Sparse:
 
     def __init__(self, nbytes: int, *, peers_write: bool) -> None:
         # The mapping made here stays writable. Without `peers_write`, no later one can be.
-        seals = (
-            fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | (0 if peers_write else _F_SEAL_FUTURE_WRITE)
-        )
+        seals = _F_SEAL_SHRINK | _F_SEAL_GROW | (0 if peers_write else _F_SEAL_FUTURE_WRITE)
         with _allocating(nbytes), contextlib.ExitStack() as on_failure:
-            self.fd = fd = os.memfd_create("tensorferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.fd = fd = _create_memfd()
             on_failure.callback(os.close, fd)
             os.ftruncate(fd, nbytes)
             self.memory = _native.map(fd, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            fcntl.fcntl(fd, _F_ADD_SEALS, seals)
             on_failure.pop_all()
         address = address_of(self.memory)
         _segments[fd] = range(address, address + nbytes), weakref.ref(self.memory)
         weakref.finalize(self.memory, _forget, fd).atexit = False
 
     def back(self, offset: int, nbytes: int) -> None:
-        """Put every page in place, so that using them can never raise SIGBUS."""
-        require_memory(nbytes, "of shared memory")
+        """Allocate and map these pages now, so that using them can never raise SIGBUS."""
+        using_spares(lambda: require_memory(nbytes, "of shared memory"))  # It reads /proc.
         part = self.memory[offset - offset % mmap.PAGESIZE : offset + nbytes]
         with _allocating(nbytes):
             # Huge pages speed up scattered copies and a peer's first mapping. Linux 6.1 and later
@@ -67,7 +79,7 @@ class Sparse:
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed bytes, all in place, which peers can map only to read."""
+    """Zeroed bytes, with every page allocated, which peers can map only to read."""
     require_memory(nbytes, "of shared memory")
     sparse = Sparse(nbytes, peers_write=False)
     sparse.back(0, nbytes)
@@ -79,7 +91,8 @@ def _allocating(nbytes: int) -> Iterator[None]:
     try:
         yield
     except (OSError, OverflowError) as error:
-        raise StoreFull(f"Cannot allocate {nbytes:,} bytes of shared memory: {error}.") from error
+        text = f"Cannot allocate {nbytes:,} bytes of shared memory: {error}."
+        raise exhausted(error) or StoreFull(text) from error
 
 
 def _forget(fd: int) -> None:
@@ -95,9 +108,10 @@ def find_segment(low: int, high: int) -> Segment | None:
     return None
 
 
+@naming_limits
 def map_peer_segment(fd: int, nbytes: int, *, warm: bool = True) -> Array:
     """A read-only view of a peer's segment."""
-    sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    sealed = fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
     if not (sealed and 0 < nbytes <= os.fstat(fd).st_size):
         raise Corrupt("The peer's shared memory is smaller than it says, or could shrink.")
     view = _native.map(fd, nbytes, mmap.PROT_READ, mmap.MAP_SHARED)

@@ -1,5 +1,6 @@
 // A double of libcuda.so.1, which NVIDIA's real bindings load: devices, streams and launches.
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -40,6 +41,8 @@ Mark& recorded(CUevent event) {
 
 int architecture(int device) { return machine.visible[device] ? 80 : 90; }
 
+bool has_dmabuf(int device) { return machine.visible[device] == 0; }
+
 }  // namespace
 
 extern "C" CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
@@ -50,7 +53,8 @@ extern "C" CUresult cuGetProcAddress(const char* name, void** function, int, cuu
   return CUDA_SUCCESS;
 }
 
-// For the tests: how often a call was made, or how many stores of "1" to "16" bytes kernels made.
+// For the tests: how often a call was made, how many "thread blocks" were launched, or how many
+// stores of "1" to "16" bytes they made.
 extern "C" long double_count(const char* name) {
   Call call;
   return atoi(name) ? accesses_by_width[atoi(name)] : machine.calls[name];
@@ -72,15 +76,21 @@ ENTRY(cuFlushGPUDirectRDMAWrites,
       (CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope scope),
       require(scope == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER))
 ENTRY(cuMemGetHandleForAddressRange,
-      (void*, CUdeviceptr address, size_t nbytes, CUmemRangeHandleType, unsigned long long), {
+      (void* fd, CUdeviceptr address, size_t nbytes, CUmemRangeHandleType, unsigned long long), {
         require(address % 4096 == 0 && nbytes % 4096 == 0);
-        require(false, CUDA_ERROR_NOT_SUPPORTED);
+        require(has_dmabuf(call.context().device), CUDA_ERROR_NOT_SUPPORTED);
+        *static_cast<int*>(fd) = memfd_create("dmabuf", MFD_CLOEXEC);  // No NIC accepts it.
       })
 
 ENTRY(cuDeviceGetAttribute, (int* value, CUdevice_attribute attribute, CUdevice device), {
-  bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-  require(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  *value = major ? architecture(device) / 10 : 0;
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    *value = architecture(device) / 10;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    *value = architecture(device) % 10;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
+    *value = has_dmabuf(device);
+  else
+    require(false);
 })
 
 ENTRY(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), {
@@ -135,6 +145,11 @@ ENTRY(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
       call.enqueue(call.queue(stream), [mark = recorded(event)] { Call().wait(mark); }))
 ENTRY(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void* argument),
       call.enqueue(call.queue(stream), [=] { function(argument); }))
+
+// The tests call this one by its symbol, not through the bindings.
+extern "C" CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return fake_cuLaunchHostFunc(stream, function, argument);
+}
 
 ENTRY(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode * mode),
       std::swap(*mode, capture_mode))
@@ -196,6 +211,7 @@ ENTRY(cuLaunchKernel,
                     call.queue(stream)->device == device,
                 CUDA_ERROR_INVALID_HANDLE);
         require(blocks && threads <= 1024 && grid_y * grid_z * block_y * block_z == 1 && !extra);
+        machine.calls["thread blocks"] += blocks;
         auto table = *static_cast<CUdeviceptr*>(arguments[0]);
         auto tiles = *static_cast<long long*>(arguments[1]);
         call.enqueue_on_memory(stream, [=](const Memory& memory) {

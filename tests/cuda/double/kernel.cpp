@@ -12,7 +12,7 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-thread_local Index blockIdx, blockDim, threadIdx;
+thread_local Index gridDim, blockIdx, blockDim, threadIdx;
 thread_local const Memory* reachable;
 thread_local int running_on;
 thread_local const Mapping* recent[3];
@@ -57,6 +57,7 @@ CUresult run_gather(const Memory& memory, int device, unsigned blocks, unsigned 
                     CUdeviceptr table, long long tiles) {
   reachable = &memory;
   running_on = device;
+  gridDim.x = blocks;
   blockDim.x = threads;
   for (auto& mapping : recent) mapping = nullptr;
   try {

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """Only `connector` imports vLLM, so the rest can be used and tested without it."""
+    """Few modules import vLLM, so the rest can be used and tested without it."""
     if name != "TensorferryConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from tensorferry.integrations.vllm.connector import TensorferryConnector

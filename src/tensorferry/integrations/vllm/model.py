@@ -1,54 +1,66 @@
-"""Whether vLLM's cache for a model is one that can be moved, and its view as a PagedCache."""
+"""Checks that a model's cache in vLLM can be moved, and names the model that made it."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from tensorferry.errors import LayoutMismatch
-from tensorferry.kv.cache import PagedCache
-from tensorferry.kv.layout import KVLayout, head_range
+from tensorferry.integrations.model_config import override_facts, rope_limits, rope_parameters
 from tensorferry.kv.prefix_keys import digest
 
-# These keep each head's bytes apart, so a cache can be split between ranks in another way.
-_SEPARATE_HEADS = {"CPU_ATTN", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
-_SPECS = {"AttentionSpec", "MLAAttentionSpec"}
+_SPECS = {"AttentionSpec", "MLAAttentionSpec", "MambaSpec"}
+_MANAGERS = {
+    "FullAttentionManager",
+    "SlidingWindowManager",
+    "DFlashSlidingWindowManager",
+    "ChunkedLocalAttentionManager",
+    "MambaManager",
+}
 # Whatever else in the configuration changes the keys and values that a prompt gives.
 _MODEL_FIELDS = "rope_parameters", "rope_scaling", "rope_theta", "sliding_window"
+_LONGEST = ("max_position_embeddings",)
 
 
 def check(config: Any, kv_cache_config: Any) -> None:
     for reason in _obstacles(config, kv_cache_config):
-        raise _refusal(config, reason)
+        raise refusal(config, reason)
 
 
-def check_layers(config: Any, layers: list[Any]) -> None:
-    if any(type(layer).__name__ == "PrefillPrefixLMAttention" for layer in layers):
-        raise _refusal(config, "a prompt's keys and values depend on its later tokens")
+def check_layer(config: Any, layer: Any) -> None:
+    if type(layer).__name__ == "PrefillPrefixLMAttention":
+        raise refusal(config, "a prompt's keys and values depend on its later tokens")
 
 
-def _refusal(config: Any, reason: str) -> LayoutMismatch:
+def refusal(config: Any, reason: str) -> LayoutMismatch:
     return LayoutMismatch(f"tensorferry cannot serve {config.model_config.model}: {reason}.")
 
 
 def _obstacles(config: Any, kv_cache_config: Any) -> Iterator[str]:
-    for kind in ("pipeline", "decode_context", "prefill_context"):
-        if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
-            yield f"{kind.replace('_', ' ')} parallelism splits the cache by more than its heads"
-    if not config.model_config.is_prefix_caching_supported:
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        yield "prefill context parallelism adds ranks that vLLM's handshake does not tell apart"
+    model = config.model_config
+    is_recurrent = model.attn_type == "attention_free" and model.runner_type == "generate"
+    if not (model.is_prefix_caching_supported or is_recurrent):
         yield "vLLM cannot continue it from a cached prefix"
-    groups = kv_cache_config.kv_cache_groups
-    if len(groups) != 1:
-        yield f"it has {len(groups)} kinds of KV cache, and only one block table can be moved"
-    if (manager := groups[0].manager_cls.__name__) != "FullAttentionManager":
-        yield f"its {manager} does not keep keys and values for every token"
-    for spec in groups[0].kv_cache_specs.values():
-        if type(spec).__name__ not in _SPECS:
-            yield f"its cache has a {type(spec).__name__}"
-        if spec.tokens_per_state != 1 or spec.cache_role is not None:
-            yield "its cache is compressed or sparse"
-        if spec.num_head_slots is not None:
-            yield "its attention backend packs several heads together"
-    if len({(s.num_kv_heads, s.page_size_bytes, s.dtype) for s in groups[0].distinct_specs}) > 1:
-        yield "its layers, or those of its draft model, do not all cache alike"
+    for limit in rope_limits(model.hf_text_config):
+        # vLLM's own models fix their rotations at the start.
+        grows = limit.is_dynamic and model.max_model_len > limit.tokens + 1
+        if grows and model.using_transformers_backend():
+            yield (
+                "its dynamic rope scaling makes a prompt's keys depend on other requests' "
+                f"lengths, unless --max-model-len is at most {limit.tokens + 1}"
+            )
+    if not kv_cache_config.transfer_groups:
+        yield "it has no KV cache"
+    for group in kv_cache_config.transfer_groups:
+        if (manager := group.manager_cls.__name__) not in _MANAGERS:
+            yield f"its {manager} keeps neither every token, nor a window, nor one state"
+        if not group.prefix_cacheable:
+            yield "vLLM rebuilds its windows by running their tokens again"
+        for spec in group.distinct_specs:
+            if (kind := type(spec).__name__) not in _SPECS:
+                yield f"its cache has a {kind}"
+            if kind != "MambaSpec" and spec.tokens_per_state != 1:
+                yield "its cache compresses several tokens into one entry"
 
 
 def identity(config: Any, name: str | None) -> str:
@@ -57,34 +69,36 @@ def identity(config: Any, name: str | None) -> str:
     fields = [repr(getattr(model.hf_text_config, field, None)) for field in _MODEL_FIELDS]
     if "longrope" in "".join(fields):  # It rotates by other factors for a longer context.
         fields.append(str(model.max_model_len))
+    fields += _launch_facts(model) + _drafter_facts(config)
     facts = digest(model.revision, str(model.dtype), str(model.quantization), fields)
     return f"{name or model.model}#{facts[:16].hex()}"
 
 
-def paged_cache(
-    config: Any, tensors: list[Any], tp_rank: int, backends: list[str], packing: str
-) -> PagedCache:
-    """Each tensor is [blocks, heads, tokens, content], and only its kernel knows the content.
+def _launch_facts(model: Any) -> list[str]:
+    """Other options that change keys and values. Empty for most models, served as published."""
+    text, overrides = model.hf_text_config, model.hf_overrides
+    if callable(overrides):
+        overrides = text.to_diff_dict()
+    ropes = rope_parameters(text)
+    stretched = any("max_trained_positions" in rope for rope in ropes)
+    scales = stretched or any(not limit.is_dynamic for limit in rope_limits(text))
+    facts = override_facts(overrides, _MODEL_FIELDS + (() if scales else _LONGEST))
+    if stretched:  # Dynamic scaling, by the ratio of the longest context to this number.
+        facts.append(str(model.max_model_len))
+    if hasattr(text, "attn_temperature_tuning"):  # Llama 4 turns it on for long contexts.
+        chosen = model.override_generation_config.get("attn_temperature_tuning")
+        facts.append(f"temperature {chosen} {model.max_model_len > 32_768}")
+    return facts
 
-    `packing` is whatever, besides the names of the attention backends, decides how it is laid out.
-    """
-    _, heads, block_size, width = tensors[0].shape
-    tp_size, mla = config.parallel_config.tensor_parallel_size, config.model_config.use_mla
-    encoding = [packing, str(config.cache_config.cache_dtype), *sorted(backends)]
-    if not (mla or _SEPARATE_HEADS.issuperset(backends)):
-        encoding += f"tp{tp_size}", str(tensors[0].stride()[1:])
-    layout = KVLayout(
-        len(tensors),
-        1 if mla else config.model_config.get_total_num_kv_heads(),
-        width,
-        block_size,
-        tensors[0].dtype,
-        tp_size=tp_size,
-        tp_rank=tp_rank,
-        value_dim=0,
-        encoding=" ".join(encoding),
-    )
-    if heads != len(head_range(layout)):
-        reason = f"this rank caches {heads} heads, which is not its share of {layout.kv_heads}"
-        raise _refusal(config, reason)
-    return PagedCache(layout, [tensor.permute(0, 2, 1, 3) for tensor in tensors])
+
+def _drafter_facts(config: Any) -> list[str]:
+    """A drafter's layers lie in the same cache. Drafters that only look tokens up have none."""
+    speculative = config.speculative_config
+    drafter = speculative and speculative.draft_model_config
+    if not drafter or (drafter is config.model_config and not config.num_hash_lookahead_tokens):
+        return []
+    # A model that is its own drafter may be under another path on each host.
+    name = None if drafter.model == config.model_config.model else drafter.model
+    inputs = getattr(drafter.hf_config, "eagle_aux_hidden_state_layer_ids", None)
+    facts = speculative.method, name, drafter.revision, drafter.quantization, inputs
+    return [f"drafter {facts} {speculative.kv_cache_dtype} {config.num_hash_lookahead_tokens}"]

@@ -1,35 +1,32 @@
-"""The scheduler's half: which tokens come from elsewhere, and what the workers are to do."""
+"""The connector's scheduler side: decides which tokens the workers fetch, load and save."""
 
-import secrets
-import time
-from collections import OrderedDict
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorferry.errors import TensorferryError
-from tensorferry.integrations.vllm.orders import Card, HandOff, Orders, Prefix
-from tensorferry.integrations.vllm.prefixes import Prefixes, log
-from tensorferry.integrations.vllm.prompts import block_hashes
-from tensorferry.integrations.vllm.settings import Settings
-from tensorferry.kv.prefix import PrefixCache
-from tensorferry.kv.prefix_keys import digest
-from tensorferry.kv.tickets import make_ticket
-from tensorferry.store.client import Store
-
-_TICKETS = "tensorferry_tickets"
-_COMPLETE = "FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED"
-_MAX_CLAIMS = 16_384
+from tensorferry.integrations.vllm.engine import BlockIds, Engine
+from tensorferry.integrations.vllm.events import EventFormat, Events
+from tensorferry.integrations.vllm.handoffs import HandOffs
+from tensorferry.integrations.vllm.lookups import Lookup, Lookups
+from tensorferry.integrations.vllm.metadata import Prefix, StepTransfers
+from tensorferry.integrations.vllm.prefixes import FailSafePrefixCache, log
+from tensorferry.integrations.vllm.prompts import BlockHashes
+from tensorferry.integrations.vllm.saves import Saved, Saves
+from tensorferry.integrations.vllm.settings import Settings, open_store
+from tensorferry.integrations.vllm.versions import Versions
+from tensorferry.kv.groups import by_name
+from tensorferry.kv.prefix import step_of
 
 
 @dataclass
 class _Progress:
-    request: Any
-    hashes: list[bytes]
-    whole_blocks: int  # That the prefix cache may hold.
-    may_load: bool = True  # Once, so that a load that fails ends in recomputing.
-    start: int = 0  # Of the tokens that were last promised.
-    saved_blocks: int = 0
+    saved: Saved
+    lookup: Lookup | None = None
+    may_load: bool = True  # A load is tried once, so that vLLM recomputes after a failure.
+    start: int = 0  # The first token that `available` last counted.
+    is_receiving: bool = False  # From a fetch's or load's start until the request first runs.
+    has_run: bool = False  # Until then, vLLM counts tokens that any connector is still loading.
 
 
 class Scheduler:
@@ -39,155 +36,169 @@ class Scheduler:
         self,
         settings: Settings,
         model: str,
-        cards: list[Card],
-        block_size: int,
+        engine: Engine,
         *,
         produces: bool,
         consumes: bool,
+        event_format: EventFormat | None = None,
     ) -> None:
-        self._settings = settings
-        self._produces, self._consumes = produces, consumes
-        self._issuers = [card.issuer for card in cards]
-        self._block_size = block_size
-        self._size = cards[0].layout.block_size  # A kernel may split vLLM's blocks into smaller.
-        self._store = Store(settings.store) if settings.store else None
-        self._prefixes = self._store and Prefixes(self._store, cards[0].layout, model)
-        self._named_version = self._version = self._hand_off_version = self._read_version()
+        self.engine, self._consumes = engine, consumes
+        self._store, layouts = open_store(settings), engine.ranks[0].stored_layouts
+        self._prefixes = self._lookups = self._events = None
+        self._step = step_of(by_name(layouts)) if layouts else engine.alignment
+        if self._store and layouts:
+            self._prefixes = FailSafePrefixCache(self._store, layouts, model)
+            self._lookups = Lookups(self._prefixes, engine.alignment)
+            if event_format:
+                self._events = Events(event_format, self._store, self._lookups, layouts)
+        elif self._store:
+            log.warning("The shared prefix cache is off: add --enable-prefix-caching.")
+        self.versions = versions = Versions(settings, self._store, self._prefixes)
+        self._handoffs = HandOffs(
+            engine, settings.ttl, lambda: versions.handed_off, produces=produces, consumes=consumes
+        )
+        self._saves = Saves(engine, self._step, self._events.on_stored if self._events else None)
         self._requests: dict[str, _Progress] = {}
-        self._unfetched: dict[str, Any] = {}  # Tickets, by request.
-        self._claims: OrderedDict[bytes, None] = OrderedDict()
-        self._renewed = time.monotonic()
-        self._orders = Orders()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the engine must go on stepping with no request, to start or end transfers."""
+        has_events = self._events is not None and self._events.are_pending
+        # An offer cannot end while its request runs, and a paused engine must become idle.
+        has_holds = len(self.engine.holds) > len(self._handoffs.running_holds())
+        return has_holds or self._saves.has_work or has_events
 
     def add(self, request: Any) -> None:
-        whole = 0 if request.resumable else request.num_prompt_tokens // self._size
-        progress = _Progress(request, block_hashes(request, self._size), whole)
+        self.versions.on_request(request)
+        self._handoffs.add(request)
+        hashes = BlockHashes(request, self._step, self.engine.lookahead)
+        progress = _Progress(Saved(request, hashes, self.versions.stored))
         self._requests[request.request_id] = progress
-        params = _params(request)
-        if not (params.get("do_remote_prefill") and self._consumes):
-            return
-        # The samples of one prompt all come with its tickets, and only the first can use them.
-        claim = digest(repr(params.get(_TICKETS)), self._digest(progress))
-        if claim not in self._claims:
-            self._unfetched[request.request_id] = params.get(_TICKETS)
-            self._claims[claim] = None
-            if len(self._claims) > _MAX_CLAIMS:
-                self._claims.popitem(last=False)
+        if self._handoffs.fetchable(request) is None:
+            self._look_up(progress, 0)
 
     def may_load(self, request: Any) -> bool:
-        return request.request_id in self._unfetched or bool(self._prefixes and self._consumes)
+        has_tickets = self._handoffs.fetchable(request) is not None
+        return has_tickets or bool(self._lookups and self._consumes)
 
-    def available(self, request: Any, computed: int) -> int:
-        """How many tokens after the first `computed` can be brought in. The last never is."""
-        progress, stop = self._requests[request.request_id], request.num_prompt_tokens - 1
+    def available(self, request: Any, computed: int) -> int | None:
+        """How many tokens after the first `computed` can be brought in. None if not known yet."""
+        progress = self._requests[request.request_id]
         progress.start = computed
-        if request.request_id not in self._unfetched:
-            hashes = progress.hashes[: min(progress.whole_blocks, stop // self._size)]
-            wanted = self._consumes and progress.may_load and len(hashes) * self._size > computed
-            stop = self._stored(hashes) if wanted else 0
-        return max(0, stop - computed)
+        if (stop := self._handoffs.fetchable(request)) is None:
+            lookup = self._look_up(progress, computed)
+            stop = self._lookups.result(lookup) if self._lookups and lookup else 0
+        return None if stop is None else max(0, stop - computed)
 
-    def allocated(self, request: Any, block_ids: list[int], count: int) -> None:
+    def allocated(self, request: Any, block_ids: Callable[[], BlockIds], count: int) -> None:
         """vLLM has made room for `count` of the tokens that were available."""
         name, progress = request.request_id, self._requests[request.request_id]
         start, stop = progress.start, progress.start + count
+        self.versions.on_allocation()
+        progress.is_receiving, progress.has_run = count > 0, False
         if not count:
-            self._release(name)
-        elif name in self._unfetched:
-            tickets, table = self._unfetched.pop(name), self._table(block_ids)
-            fetch = HandOff(name, tickets, table, start, stop, self._digest(progress))
-            self._orders.fetches.append(fetch)
+            self._handoffs.release(name)
+        elif self._handoffs.fetchable(request) is not None:
+            self._handoffs.fetch(name, block_ids(), start, stop)
         else:
-            progress.may_load = False
-            self._orders.loads.append(
-                self._prefix(progress, block_ids, start, -(-stop // self._size))
-            )
+            saved, tables = progress.saved, self.engine.tables(block_ids(), stop)
+            progress.may_load, saved.tokens = False, stop
+            load = Prefix(saved.version, saved.hashes.up_to(stop), tables, start)
+            self.engine.transfers.loads[name] = load
 
-    def step(self, scheduled: dict[str, int], blocks_of: Callable[[str], list[int]]) -> Orders:
-        """`scheduled` is how many tokens of each request this step computes."""
-        for name, count in scheduled.items() if self._prefixes else ():
+    def step(
+        self,
+        scheduled: dict[str, int],
+        blocks_of: Callable[[str], BlockIds],
+        states: Mapping[str, list[tuple[int, int, int]]],
+    ) -> StepTransfers:
+        """`scheduled` is how many tokens of each request this step computes.
+
+        `states` are those that vLLM has cached for each request, as `Saves.save_states` takes them.
+        """
+        self._handoffs.step(scheduled, blocks_of)
+        for name, count in scheduled.items() if self._lookups else ():
             progress = self._requests[name]
-            computed = progress.request.num_computed_tokens + count
-            blocks = min(computed // self._size, progress.whole_blocks)
-            if blocks > progress.saved_blocks:
-                start, progress.saved_blocks = progress.saved_blocks * self._size, blocks
-                self._orders.saves.append(self._prefix(progress, blocks_of(name), start, blocks))
-        if time.monotonic() > self._renewed + self._settings.ttl / 3:
-            self._renewed = time.monotonic()
-            self._orders.renewals += self._unfetched.values()
-        orders, self._orders = self._orders, Orders()
-        return orders
+            progress.has_run, saved = True, progress.saved
+            if not saved.has_prompt and self._may_save(saved):
+                computed = saved.request.num_computed_tokens + count
+                self._saves.after_prompt_chunk(saved, computed, functools.partial(blocks_of, name))
+        for name, each in states.items():
+            if name in self._requests and self._may_save(saved := self._requests[name].saved):
+                self._saves.save_states(saved, each)
+        self._saves.save_final_states()
+        transfers, self.engine.transfers = self.engine.transfers, StepTransfers()
+        return transfers
 
-    def finish(self, request: Any, block_ids: list[int]) -> dict[str, Any] | None:
-        """If the blocks are to be held for a decode engine, the parameters that it needs."""
+    def on_preempted(self, requests: Iterable[str]) -> None:
+        for name in requests:
+            self._handoffs.cancel_offer(name)
+
+    def on_failed_loads(self, requests: set[str]) -> None:
+        for name in requests & self._requests.keys():
+            self._requests[name].saved.tokens = 0
+
+    def finish(self, request: Any, block_ids: BlockIds) -> dict[str, Any] | None:
+        """If the request is on offer to a decode engine, the parameters that it needs."""
         progress = self._requests.pop(request.request_id)
-        self._release(request.request_id)
-        wanted = self._produces and _params(request).get("do_remote_decode")
-        if not wanted or request.status.name not in _COMPLETE or request.resumable:
-            return None
-        name = secrets.token_hex(8)  # Clients have a say in request ids, and may repeat them.
-        tickets = [make_ticket(issuer, name) for issuer in self._issuers]
-        self._orders.offers[name] = HandOff(
-            request.request_id,
-            tickets,
-            self._table(block_ids),
-            0,
-            request.num_prompt_tokens,
-            self._digest(progress),
-        )
-        return {"do_remote_prefill": True, "do_remote_decode": False, _TICKETS: tickets}
+        if progress.is_receiving:
+            self.engine.transfers.aborted_requests.add(request.request_id)
+        is_sound = progress.has_run and request.status.name != "FINISHED_ERROR"
+        if is_sound and self._may_save(progress.saved):
+            self._saves.finish(progress.saved, block_ids)
+        return self._handoffs.finish(request)
+
+    def take_counters(self) -> dict[str, float]:
+        counters = dict[str, float](self.engine.counters)
+        self.engine.counters.clear()
+        return counters
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
+
+    def end_holds(self, on_workers: Callable[[list[str]], None], *, preempts: bool) -> None:
+        """vLLM is about to reset its cache, which fails while any block is held.
+
+        `on_workers` must return only once no worker reads the blocks of those holds.
+        """
+        self._saves.forget_final_states()
+        names = self._saves.unfinished_holds()
+        names += self._handoffs.cancelled_holds
+        names += self._handoffs.running_holds() if preempts else ()
+        if names:
+            on_workers(names)
+        for name in names:
+            self.engine.transfers.saves.pop(name, None)
+            self.engine.holds.end(name)
+        if self._events:
+            self._events.forget()
 
     def reset(self, *, is_clean: bool) -> None:
-        """The weights may have changed. `is_clean` says that vLLM holds no block of the old ones.
-
-        Other engines may go on saving under the old version. So unless the new weights have been
-        given a name, the version under which this engine stores is its own.
-        """
-        old, self._version = self._named_version, secrets.token_hex(16)
-        try:
-            self._named_version = self._read_version()
-        except (TensorferryError, ValueError) as error:
-            log.warning("Cannot read the weight version: %s", error)
-        self._hand_off_version = self._named_version if is_clean else self._version
-        if self._named_version != old and is_clean:
-            self._version = self._named_version
-        elif self._prefixes:  # A restart brings the old version back, maybe with new weights.
-            self._prefixes.attempt(old, PrefixCache.clear)
+        self.versions.reset(is_clean=is_clean)
+        for progress in self._requests.values():
+            saved = progress.saved
+            progress.saved = Saved(saved.request, saved.hashes, self.versions.stored)
 
     def close(self) -> None:
-        if self._store:
-            self._store.close()
+        for each in self._lookups, self._prefixes, self._store:
+            if each:
+                each.close()
 
-    def _read_version(self) -> str | None:
-        if self._store is None or (key := self._settings.version_key) is None:
-            return self._settings.version
-        version = self._store.get(key)
-        if not isinstance(version, str | int):
-            raise ValueError(f"The store's {key!r} must be a str or int that names the weights.")
-        return str(version)
+    def _look_up(self, progress: _Progress, computed: int) -> Lookup | None:
+        """None if the request cannot load anything."""
+        saved, request = progress.saved, progress.saved.request
+        stop = self.engine.reusable(request.num_prompt_tokens)
+        wanted = self._consumes and progress.may_load and not request.skip_reading_external_kv
+        is_longer = stop - stop % self.engine.alignment > computed
+        if not (self._lookups and wanted and is_longer and self._may_share(request)):
+            return None
+        progress.lookup = self._lookups.start(saved.hashes, stop, saved.version, progress.lookup)
+        return progress.lookup
 
-    def _stored(self, hashes: list[bytes]) -> int:
-        if not self._prefixes:
-            return 0
-        found = self._prefixes.attempt(self._version, lambda cache: cache.match(hashes=hashes)) or 0
-        return found - found % self._block_size
+    def _may_share(self, request: Any) -> bool:
+        return not request.resumable and self.versions.may_share(request)
 
-    def _release(self, name: str) -> None:
-        if name in self._unfetched:
-            self._orders.releases.append(self._unfetched.pop(name))
-
-    def _digest(self, progress: _Progress) -> bytes:
-        return digest(self._hand_off_version, progress.hashes)
-
-    def _prefix(self, progress: _Progress, block_ids: list[int], start: int, blocks: int) -> Prefix:
-        name, hashes = progress.request.request_id, progress.hashes[:blocks]
-        return Prefix(name, self._version, hashes, self._table(block_ids), start)
-
-    def _table(self, block_ids: list[int]) -> list[int]:
-        split = self._block_size // self._size
-        return [block * split + part for block in block_ids for part in range(split)]
-
-
-def _params(request: Any) -> dict[str, Any]:
-    params = request.kv_transfer_params
-    return params if isinstance(params, dict) else {}
+    def _may_save(self, saved: Saved) -> bool:
+        return bool(self._lookups and not self._lookups.is_stalled) and self._may_share(
+            saved.request
+        )

@@ -1,8 +1,12 @@
-"""What `kv_connector_extra_config` may say."""
+"""Parses and checks `kv_connector_extra_config`."""
 
 from typing import Annotated, Any
 
 import msgspec
+
+from tensorferry.arguments import is_blank
+from tensorferry.net import address
+from tensorferry.store.client import Store
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -17,11 +21,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     transport: str | None = None
     ttl: _Seconds = 60
     timeout: _Seconds = 60
+    store_timeout: _Seconds = 5
 
 
 def parse(extra_config: dict[str, Any]) -> Settings:
+    """Numbers may be text and an optional setting blank, as templates write them."""
+    given = {name: value for name, value in extra_config.items() if not _is_left_out(name, value)}
     try:
-        settings = msgspec.convert(extra_config, Settings)
+        settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
         known = ", ".join(Settings.__struct_fields__)
         raise ValueError(f"kv_connector_extra_config: {error}. It takes: {known}.") from None
@@ -30,3 +37,28 @@ def parse(extra_config: dict[str, Any]) -> Settings:
             "kv_connector_extra_config: version_key needs store, and replaces version."
         )
     return settings
+
+
+def open_store(settings: Settings) -> Store | None:
+    return Store(settings.store, io_timeout=settings.store_timeout) if settings.store else None
+
+
+def for_rank(settings: Settings, number: int) -> Settings:
+    """With addresses of its own for the worker that has this number on its host."""
+    listen = address.check(settings.listen, "listen", any_port=True)
+    advertise = address.check_advertise(settings.advertise)
+    return msgspec.structs.replace(
+        settings, listen=_offset(listen, number), advertise=advertise and _offset(advertise, number)
+    )
+
+
+def _offset(where: str, number: int) -> str:
+    if address.is_path(where):
+        return f"{where}.{number}" if number else where
+    host, port = address.split(where)
+    return address.join(host, port and port + number)
+
+
+def _is_left_out(name: str, value: Any) -> bool:
+    # A blank `model` or `version` stays as it is, since stored blocks are keyed by it.
+    return name in ("store", "version_key", "advertise", "transport") and is_blank(value)

@@ -1,1 +1,1 @@
-"""What the `rdma` transport stands on: finding NICs, and registering memory with them."""
+"""The parts of the `rdma` transport: NIC selection, memory registration and the two ends."""

@@ -24,10 +24,10 @@ def is_wanted() -> bool:
 
 
 def needs_flush(device: int) -> bool:
-    """On compute capability 8.x, a kernel may not yet see what a NIC has finished writing."""
+    """Below compute capability 9.0, a kernel may not yet see what a NIC has finished writing."""
     if (forced := _switch(FLUSH)) is not None:
         return forced
-    return load_driver().capability(device) // 10 == 8
+    return load_driver().capability(device) < 90
 
 
 def flush(device: int) -> None:
@@ -47,6 +47,10 @@ def pci_address(device: int) -> str:
     driver = load_driver()
     text: bytes = driver.call("cuDeviceGetPCIBusId", 16, driver.call("cuDeviceGet", device))
     return text.partition(b"\0")[0].decode()
+
+
+def has_dmabuf(device: int) -> bool:
+    return bool(load_driver().attribute(device, "DMA_BUF_SUPPORTED"))
 
 
 @contextlib.contextmanager

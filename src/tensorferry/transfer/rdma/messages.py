@@ -1,15 +1,18 @@
-"""How two ends join their rails. It is all on a connection that has been authenticated."""
+"""The messages that connect two ends' rails, all sent on an authenticated connection.
+
+A rail is a set of queue pairs between one port of the reader and one of the source.
+"""
 
 from typing import NamedTuple
 
-from tensorferry.transfer.wire import Message
+from tensorferry.net.wire import Message
 
 Terminal = tuple[list[int], int, int, int, int, list[int]]  # As in native/verbs/rail.h.
 Rows = list[tuple[int, int, int]]  # Address, size and key.
 
 
 class Ports(Message, frozen=True):
-    """The network of each of the reader's."""
+    """The network of each of the reader's ports."""
 
     networks: list[str]
 
@@ -30,13 +33,13 @@ class Proposals(Message, frozen=True):
 
 
 class Terminals(Message, frozen=True):
-    """The reader's, for each proposal that it takes up."""
+    """The reader's end of each proposed rail, or None where it could not open one."""
 
     terminals: list[Terminal | None]
 
 
 class Joined(Message, frozen=True):
-    """The source's ends are ready, or have failed."""
+    """The source has connected its queue pairs, or failed to."""
 
 
 class Window(Message, frozen=True):

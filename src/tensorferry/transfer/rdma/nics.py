@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,17 +26,19 @@ class Nic(NamedTuple):
         return _label(self.name, self.port)
 
 
-class Wishes(NamedTuple):
-    """The caller's arguments. Where they are silent, the environment may speak."""
+class NicOptions(NamedTuple):
+    """The caller's arguments. Environment variables supply those that are left out."""
 
     nics: tuple[str, ...] = ()
     gid_index: int | None = None
 
     @classmethod
-    def of(cls, nics: Sequence[str] | None, gid_index: int | None) -> "Wishes":
-        names = _split(nics) if isinstance(nics, str) else tuple(nics or ())
-        if not all(isinstance(name, str) for name in names):
+    def of(cls, nics: Sequence[str] | None, gid_index: int | None) -> "NicOptions":
+        listed = isinstance(nics, Iterable) and not isinstance(nics, str)
+        given = [] if nics is None else list(nics) if listed else [nics]
+        if not all(isinstance(name, str) for name in given):
             raise TypeError(f"nics must be names such as 'mlx5_0' or 'mlx5_0:1', not {nics!r}.")
+        names = _split(",".join(map(str, given)))
         ports = _ports(SYSFS) if names else {}
         for name in names:
             if not _named(name, ports):
@@ -51,10 +53,10 @@ class Selection(NamedTuple):
     unusable: dict[str, str]  # Ports that would have been candidates, and what is wrong with each.
 
 
-def select(wishes: Wishes, gpu: str | None = None, sysfs: Path = SYSFS) -> Selection:
+def select(nic_options: NicOptions, gpu: str | None = None, sysfs: Path = SYSFS) -> Selection:
     """`gpu` is the PCI address of the GPU whose memory is to move, if there is one."""
     ports, unusable = _ports(sysfs), {}
-    names, origin = wishes.nics, "named by nics="
+    names, origin = nic_options.nics, "named by nics="
     if not names:
         names, origin = _split(os.environ.get(_NICS, "")), f"named by {_NICS}"
     if names:
@@ -63,7 +65,7 @@ def select(wishes: Wishes, gpu: str | None = None, sysfs: Path = SYSFS) -> Selec
     usable: dict[Nic, Path] = {}
     for label, port in ports.items():
         try:
-            usable[_inspect(port, wishes.gid_index)] = port
+            usable[_inspect(port, nic_options.gid_index)] = port
         except Unavailable as error:
             unusable[label] = str(error)
     if not usable:
@@ -167,7 +169,7 @@ def _nearest(usable: dict[Nic, Path], gpu: str | None, sysfs: Path) -> tuple[lis
 
 
 def pair(ours: Sequence[str], theirs: Sequence[str]) -> list[tuple[int, int]]:
-    """Given two hosts' networks, which ports to join so that all are used and alike ones meet."""
+    """Pairs two hosts' ports by index, so that all are used, within one network if possible."""
     if len(ours) < len(theirs):
         return [(b, a) for a, b in pair(theirs, ours)]
     pairs: list[tuple[int, int]] = []

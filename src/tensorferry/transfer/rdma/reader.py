@@ -16,6 +16,7 @@ from tensorferry._native import Gate, Walk
 from tensorferry.cuda import staging
 from tensorferry.cuda.lanes import DeviceGate
 from tensorferry.errors import Corrupt, Unavailable
+from tensorferry.net.wire import Wire
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Numbers, Pieces, runs
 from tensorferry.transfer.rdma import gpu, messages
@@ -25,7 +26,6 @@ from tensorferry.transfer.rdma.source import register_slots, slot_keys
 from tensorferry.transfer.regions import Place, Regions, region_of, region_table
 from tensorferry.transfer.transports.base import PeerRegion, Puller
 from tensorferry.transfer.transports.tcp import Read
-from tensorferry.transfer.wire import Wire
 
 if TYPE_CHECKING:
     from tensorferry import _verbs
@@ -51,22 +51,20 @@ def _span(address: int, nbytes: int) -> Walk:
 
 
 class ReaderEnd(Puller):
-    """`landing` is where most reads will go. It is registered once, and other memory never."""
+    """`pool` is where most reads will go. It is registered once, and other memory never."""
 
-    def __init__(self, regions: list[PeerRegion], landing: Regions, registry: Registry) -> None:
+    def __init__(self, regions: list[PeerRegion], pool: Regions, registry: Registry) -> None:
         self.notes: dict[str, str] = {}
-        self._regions, self._landing, self._registry = regions, landing, registry
+        self._regions, self._pool, self._registry = regions, pool, registry
         self._source_table = region_table((region.address, region.nbytes) for region in regions)
         # Not from the heap: before Linux 5.12, a forked child lacks every page that is registered.
         self._buffer = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE), np.uint8)
         self._rails: list[_Rail] = []
-        self._lane: Wire | None = None
-        self._direct = landing.device is not None and gpu.is_wanted()
-        self._flush = (
-            self._direct and landing.device is not None and gpu.needs_flush(landing.device)
-        )
-        self._bell = os.eventfd(0)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._staging_wire: Wire | None = None
+        self._direct = pool.device is not None and gpu.is_wanted()
+        self._flush = self._direct and pool.device is not None and gpu.needs_flush(pool.device)
+        self._wakeup = os.eventfd(0)
+        weakref.finalize(self, os.close, self._wakeup).atexit = False
 
     def join(self, wire: Wire, selection: Selection) -> None:
         """Unavailable unless at least one rail carries a read."""
@@ -84,65 +82,65 @@ class ReaderEnd(Puller):
         wire.send(messages.Terminals(terminals))
         wire.receive(messages.Joined)
         if offered.staged:
-            self._lane = wire.lane()
-            self._lane.watch_liveness()
+            self._staging_wire = wire.sibling()
+            self._staging_wire.watch_liveness()
         with ThreadPoolExecutor(MAX_NICS, "tensorferry-probe") as threads:  # A failure takes 4 s.
-            works = list(threads.map(functools.partial(self._works, offered), self._rails))
+            works = list(threads.map(functools.partial(self._probe, offered), self._rails))
         self._rails = list(itertools.compress(self._rails, works))
         if not self._rails:
             raise Unavailable("; ".join(f"{what}: {why}" for what, why in self.notes.items()))
         if self._direct:
             self._register_gpu()
-        self.stages = offered.staged or (self._landing.device is not None and not self._direct)
+        self.stages = offered.staged or (self._pool.device is not None and not self._direct)
 
     def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
         walk = Walk(self._source_table, source)
         if not walk.nbytes:
             return
-        if not (self._lane and self._regions[source[0].regions[0]].on_gpu):
-            return self._land(walk, [rail.remote for rail in self._rails], destination, gate)
-        self._lane.send(Read(source))
+        if not (self._staging_wire and self._regions[source[0].regions[0]].on_gpu):
+            return self._read_into(walk, [rail.remote for rail in self._rails], destination, gate)
+        self._staging_wire.send(Read(source))
         position = 0
         while position < walk.nbytes:
-            window = self._lane.receive(messages.Window)
+            window = self._staging_wire.receive(messages.Window)
             if not window.nbytes or len(window.keys) <= self._rails[-1].number:
                 raise Corrupt("a window is malformed")
             remote = [_table(window.keys[rail.number]) for rail in self._rails]
             part = Place(destination.walk.part(position, window.nbytes), destination.device)
-            self._land(_span(window.address, window.nbytes), remote, part, gate)
-            self._lane.send(messages.Taken())
+            self._read_into(_span(window.address, window.nbytes), remote, part, gate)
+            self._staging_wire.send(messages.Taken())
             position += window.nbytes
 
     def interrupt(self) -> None:
-        os.eventfd_write(self._bell, 1)
-        if self._lane:
-            self._lane.interrupt()
+        os.eventfd_write(self._wakeup, 1)
+        if self._staging_wire:
+            self._staging_wire.interrupt()
 
     def close(self) -> None:
         while self._rails:
             self._rails.pop().queues.close()
-        self._registry, self._landing = Registry(), Regions([])
-        if self._lane:
-            self._lane.close()
+        self._registry, self._pool = Registry(), Regions([])
+        if self._staging_wire:
+            self._staging_wire.close()
 
     def _connect(self, number: int, nic: Nic, proposal: messages.Proposal) -> _Rail:
         registry = self._registry
-        on_host = [region for region in self._landing.all if region.device is None]
+        on_host = [region for region in self._pool.all if region.device is None]
         local = registry.keys(nic, on_host, exposed=False, keep=True)
         local += registry.keys(nic, [region_of(self._buffer)], exposed=False, keep=False)
-        if self._landing.device is not None:
-            register_slots(registry, nic, self._landing.device, exposed=False)
+        if self._pool.device is not None:
+            register_slots(registry, nic, self._pool.device, exposed=False)
         queues = registry.rail(nic, serves=False)
         queues.connect(proposal.terminal)
         return _Rail(number, nic, queues, _table(proposal.keys), local)
 
-    def _works(self, offered: messages.Proposals, rail: _Rail) -> bool:
+    def _probe(self, offered: messages.Proposals, rail: _Rail) -> bool:
         """Two active ports need not reach each other, or not with full packets: so try a read."""
         there = _span(self._regions[-1].address, _PROBE_BYTES)
         here = Walk.over([self._buffer[:_PROBE_BYTES]])
         try:
             verbs().read(
-                [(rail.queues, rail.remote, rail.local.table)], there, here, Gate(), self._bell
+                [(rail.queues, rail.remote, rail.local.table)], there, here, Gate(), self._wakeup
             )
         except OSError as error:
             self.notes[f"{rail.nic} to {offered.rails[rail.number].label}"] = str(error.strerror)
@@ -153,20 +151,22 @@ class ReaderEnd(Puller):
         keys = functools.partial(self._registry.keys, exposed=False, keep=True)
         try:
             self._rails = [
-                rail._replace(local=rail.local + keys(rail.nic, self._landing.all))
+                rail._replace(local=rail.local + keys(rail.nic, self._pool.all))
                 for rail in self._rails
             ]
         except OSError as error:
             self._direct = False
             self.notes["GPUDirect"] = f"{error.strerror}, so GPU memory is staged"
 
-    def _land(self, source: Walk, remote: list[Numbers], destination: Place, gate: Gate) -> None:
+    def _read_into(
+        self, source: Walk, remote: list[Numbers], destination: Place, gate: Gate
+    ) -> None:
         def read(
             there: Walk, here: Walk, keys: Callable[[_Rail], Keys] = lambda r: r.local
         ) -> None:
             rails = zip(self._rails, remote, strict=True)
             routes = [(rail.queues, table, keys(rail).table) for rail, table in rails]
-            verbs().read(routes, there, here, gate, self._bell)
+            verbs().read(routes, there, here, gate, self._wakeup)
 
         def into_slot(chunk: Array, position: int) -> None:
             keys = functools.partial(slot_keys, self._registry, chunk=chunk, exposed=False)
@@ -187,6 +187,6 @@ class ReaderEnd(Puller):
                 _native.copy(buffer, walk.part(position, buffer.nbytes), gate)
 
     def _is_registered(self, walk: Walk) -> bool:
-        """A walk lies either wholly within the landing regions, or wholly outside them."""
-        [(address, _)], (starts, sizes) = walk.spans(1), self._landing.table.T
+        """A walk lies either wholly within the pool, or wholly outside it."""
+        [(address, _)], (starts, sizes) = walk.spans(1), self._pool.table.T
         return bool(((starts <= address) & (address < starts + sizes)).any())

@@ -77,7 +77,7 @@ class Registry:
         return rail
 
     def keys(self, nic: Nic, regions: Iterable[Region], *, exposed: bool, keep: bool) -> Keys:
-        """Peers can read what is `exposed`. Without `keep`, it ends with the Keys."""
+        """Registers regions, for peers to read if `exposed`; unless `keep`, while the Keys live."""
         held = []
         with self._lock:
             for region in merged(regions):
@@ -97,20 +97,28 @@ class Registry:
     def _register(self, nic: Nic, region: Region, exposed: bool) -> "_verbs.Registration":
         make: type[_verbs.Registration] = verbs().Registration
         device = self._device(nic)
-        try:
-            return make(
-                device, region.address, region.nbytes, exposed, region.device is not None, -1
-            )
-        except OSError as error:
-            if region.device is None:
+        if region.device is None:
+            try:
+                return make(device, region.address, region.nbytes, exposed, False, -1)
+            except OSError as error:
                 if (
                     error.errno in (errno.ENOMEM, errno.EPERM)
                     and (limit := lock_limit()) is not None
                 ):
                     error.strerror = f"the locked-memory limit is {limit:,} bytes; {RAISE_LIMIT}"
                 raise
-        try:  # There is no peer-memory driver.
-            with gpu.dmabuf(region.device, region.address, region.nbytes) as (address, nbytes, fd):
-                return make(device, address, nbytes, exposed, True, fd)
+        # NVIDIA recommends DMA-BUF, which needs no module beside the driver's own.
+        reason = "the GPU or its driver lacks it"
+        try:
+            if gpu.has_dmabuf(region.device):
+                with gpu.dmabuf(region.device, region.address, region.nbytes) as (start, size, fd):
+                    return make(device, start, size, exposed, True, fd)
         except CudaError as error:
-            raise OSError(errno.ENOTSUP, str(error)) from error
+            reason = str(error).rstrip(".")
+        except OSError as error:
+            reason = str(error.strerror)
+        try:
+            return make(device, region.address, region.nbytes, exposed, True, -1)
+        except OSError as error:
+            error.strerror = f"DMA-BUF: {reason}; nvidia-peermem: {error.strerror}"
+            raise

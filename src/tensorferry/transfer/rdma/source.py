@@ -10,15 +10,15 @@ from tensorferry._native import address_of
 from tensorferry.cuda import staging
 from tensorferry.cuda.lanes import SLOT_BYTES, SLOTS, borrow
 from tensorferry.errors import CudaError, PeerLost, TensorferryError, Unavailable
+from tensorferry.net.reactor import log
+from tensorferry.net.wire import Wire
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.rdma import gpu, messages, nics
-from tensorferry.transfer.rdma.nics import Nic, Wishes
+from tensorferry.transfer.rdma.nics import Nic, NicOptions
 from tensorferry.transfer.rdma.registry import Keys, Registry, verbs
-from tensorferry.transfer.reactor import log
 from tensorferry.transfer.regions import Region, Regions
 from tensorferry.transfer.transports.base import Server
 from tensorferry.transfer.transports.tcp import Read
-from tensorferry.transfer.wire import Wire
 
 if TYPE_CHECKING:
     from tensorferry import _verbs
@@ -45,16 +45,18 @@ def register_slots(registry: Registry, nic: Nic, device: int, *, exposed: bool) 
 
 
 class SourceEnd(Server):
-    def __init__(self, wire: Wire, regions: Regions, wishes: Wishes, registry: Registry) -> None:
+    def __init__(
+        self, wire: Wire, regions: Regions, nic_options: NicOptions, registry: Registry
+    ) -> None:
         self._regions, self._registry = regions, registry
         self._rails: list[_Rail] = []
-        self._lane: Wire | None = None
+        self._staging_wire: Wire | None = None
         self._stopped = threading.Event()
         notes: dict[str, str] = {}
         networks = wire.receive(messages.Ports).networks[: nics.MAX_NICS]
         staged = False
         try:
-            staged = self._open(wishes, networks, notes)
+            staged = self._open(nic_options, networks, notes)
         except (Unavailable, CudaError) as error:
             notes["the source"] = str(error)
             self._rails.clear()
@@ -70,15 +72,15 @@ class SourceEnd(Server):
                     rail.queues.connect(terminal)
         wire.send(messages.Joined())
         if staged:
-            self._lane = wire.lane()
+            self._staging_wire = wire.sibling()
 
     def serve(self) -> None:
         try:
-            while lane := self._lane:
-                walk, device = self._regions.resolve(lane.receive(Read).pieces)
+            while wire := self._staging_wire:
+                walk, device = self._regions.resolve(wire.receive(Read).pieces)
                 if device is None:
                     raise ValueError("only GPU memory is staged")
-                staging.download(device, walk, self._show)
+                staging.download(device, walk, self._expose_window)
             self._stopped.wait()
         except (CudaError, OSError) as error:
             level = logging.DEBUG if isinstance(error, PeerLost) else logging.ERROR
@@ -90,20 +92,20 @@ class SourceEnd(Server):
 
     def interrupt(self) -> None:
         self._stopped.set()
-        if self._lane:
-            self._lane.interrupt()
+        if self._staging_wire:
+            self._staging_wire.interrupt()
 
     def close(self) -> None:
         while self._rails:
             self._rails.pop().queues.close()
         self._registry, self._regions = Registry(), Regions([])
-        if self._lane:
-            self._lane.close()
+        if self._staging_wire:
+            self._staging_wire.close()
 
-    def _open(self, wishes: Wishes, networks: list[str], notes: dict[str, str]) -> bool:
+    def _open(self, nic_options: NicOptions, networks: list[str], notes: dict[str, str]) -> bool:
         """Returns whether GPU memory must be staged."""
         device = self._regions.device
-        selection = nics.select(wishes, None if device is None else gpu.pci_address(device))
+        selection = nics.select(nic_options, None if device is None else gpu.pci_address(device))
         if not selection.nics:
             raise Unavailable(selection.reason)
         verbs()
@@ -133,9 +135,9 @@ class SourceEnd(Server):
             return True
         return False
 
-    def _show(self, chunk: Array, _: int) -> None:
-        assert self._lane
+    def _expose_window(self, chunk: Array, _: int) -> None:
+        assert self._staging_wire
         keys = [slot_keys(self._registry, rail.nic, chunk, exposed=True) for rail in self._rails]
         tables = [each.table.tolist() for each in keys]
-        self._lane.send(messages.Window(address_of(chunk), chunk.nbytes, tables))
-        self._lane.receive(messages.Taken)
+        self._staging_wire.send(messages.Window(address_of(chunk), chunk.nbytes, tables))
+        self._staging_wire.receive(messages.Taken)

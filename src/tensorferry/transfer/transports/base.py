@@ -7,15 +7,14 @@ from typing import Annotated, NamedTuple, Protocol
 import msgspec
 
 from tensorferry._native import Gate, Walk, fence
+from tensorferry.net.wire import Wire
 from tensorferry.transfer.plan import Pieces, runs
 from tensorferry.transfer.regions import Place, Regions
-from tensorferry.transfer.wire import Wire
 
 OTHER_HOST = (
     "the peer is on another host or in another network namespace; "
     "containers on one host can meet at a socket path that they share"
 )
-ON_GPU = "the source is on a GPU"
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]  # So that the sum of two fits in 64 bits.
 
@@ -27,6 +26,13 @@ class PeerRegion(NamedTuple):
     nbytes: _Size
     shared: bool
     on_gpu: bool = False
+
+
+def host_memory_obstacle(wire: Wire, regions: list[PeerRegion]) -> str | None:
+    """Why the reader cannot reach the source's memory through the kernel that they share."""
+    if not wire.is_local:
+        return OTHER_HOST
+    return "the source is on a GPU" if any(region.on_gpu for region in regions) else None
 
 
 class Words(NamedTuple):
@@ -66,7 +72,7 @@ class Puller(End):
     def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
         """Copy the pieces, writing only through the gate. A later pull sees memory no older.
 
-        A transport that moves only host memory reaches the destination through `staging.fill`.
+        A transport that moves only host memory reaches the destination through `windows.fill`.
         ValueError if they lie outside the source's regions; OSError or PeerLost if it has gone.
         """
         raise NotImplementedError

@@ -1,30 +1,30 @@
 """`cuda-ipc`: the reader maps the source's GPU memory once, and one kernel copies each plan.
 
-CUDA forbids freeing memory that another process has mapped. So the reader holds a *lifeline*, a
-socket which it closes after its mappings, and the source keeps its regions until then.
+CUDA forbids freeing memory that another process has mapped. So the reader holds a liveness socket,
+which it closes after its mappings, and the source keeps its regions until then.
 """
 
 import contextlib
 import os
 import socket
-import threading
 
 from tensorferry import _native
 from tensorferry._native import Gate, Walk, address_of
 from tensorferry.cuda import ipc
 from tensorferry.cuda.lanes import DeviceGate, borrow
 from tensorferry.errors import Corrupt, CudaError, Unavailable
+from tensorferry.limits import start_thread
+from tensorferry.net.wire import Message, Wire, close_on_fork
 from tensorferry.tensors.device import DeviceArray
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Place, Region, Regions, region_table
 from tensorferry.transfer.shared_memory import map_peer_segment
 from tensorferry.transfer.transports.base import OTHER_HOST, PeerRegion, Puller
-from tensorferry.transfer.wire import Message, Wire, close_on_fork
 
 
 class Handles(Message, frozen=True):
-    """One for each GPU region. The lifeline and the table of holds follow, as descriptors."""
+    """One for each GPU region. The liveness socket and the hold table follow, as descriptors."""
 
     handles: list[bytes]
     problem: str | None  # If set, nothing follows.
@@ -47,9 +47,7 @@ class CudaIpc:
         ours, theirs = map(close_on_fork, socket.socketpair())
         ours.settimeout(None)
         with theirs:
-            threading.Thread(
-                target=_keep, args=(exported, ours), name="tensorferry-export", daemon=True
-            ).start()
+            start_thread("export", lambda: _keep(exported, ours))
             wire.send(Handles(handles, None))
             assert holds.fd is not None
             wire.send_fds([theirs.fileno(), holds.fd])
@@ -58,10 +56,10 @@ class CudaIpc:
         offered = wire.receive(Handles)
         if offered.problem:
             raise Unavailable(offered.problem)
-        lifeline, holds = wire.receive_fds(2)
+        liveness_socket, holds = wire.receive_fds(2)
         with contextlib.ExitStack() as on_failure:
             try:
-                puller = _Opened(close_on_fork(socket.socket(fileno=lifeline)))
+                puller = _IpcPuller(close_on_fork(socket.socket(fileno=liveness_socket)))
                 on_failure.callback(puller.close)
                 puller.open(offered.handles, holds, regions, device)
             except (CudaError, OSError, ValueError) as error:
@@ -83,16 +81,16 @@ def _export(region: Region) -> bytes:
     return ipc.export(whole)
 
 
-def _keep(regions: list[Region], lifeline: socket.socket) -> None:
-    """Its argument keeps the memory, even once the endpoint has closed."""
-    with lifeline, contextlib.suppress(OSError):
-        lifeline.recv(1)
+def _keep(regions: list[Region], liveness_socket: socket.socket) -> None:
+    """Keeps the regions alive until the reader closes the socket, even after we have closed."""
+    with liveness_socket, contextlib.suppress(OSError):
+        liveness_socket.recv(1)
 
 
-class _Opened(Puller):
-    def __init__(self, lifeline: socket.socket) -> None:
-        self._lifeline = lifeline
-        lifeline.settimeout(None)
+class _IpcPuller(Puller):
+    def __init__(self, liveness_socket: socket.socket) -> None:
+        self._liveness_socket = liveness_socket
+        liveness_socket.settimeout(None)
         self._mappings: list[DeviceArray | Array] = []
         self._table = self._holds_table = region_table([])
 
@@ -119,12 +117,12 @@ class _Opened(Puller):
     def close(self) -> None:
         self._table = self._holds_table = region_table([])
         self._mappings.clear()
-        self._lifeline.close()
+        self._liveness_socket.close()
 
     def _check_source(self) -> None:
         """CUDA promises nothing about the memory of a process that has ended."""
         with contextlib.suppress(BlockingIOError):
-            self._lifeline.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+            self._liveness_socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
             raise ConnectionError("its process has ended")
 
 

@@ -6,11 +6,11 @@ import struct
 
 from tensorferry import _native
 from tensorferry.errors import Unavailable
-from tensorferry.transfer import staging
+from tensorferry.net.wire import Wire
+from tensorferry.transfer import windows
 from tensorferry.transfer.plan import Pieces, runs
 from tensorferry.transfer.regions import Place, Regions, region_table
-from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller
-from tensorferry.transfer.wire import Wire
+from tensorferry.transfer.transports.base import PeerRegion, Puller, host_memory_obstacle
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -23,10 +23,8 @@ def _peer_pid(wire: Wire) -> int:
 
 class Process:
     def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> str | None:
-        if not wire.is_local:
-            return OTHER_HOST
-        if any(region.on_gpu for region in regions):
-            return ON_GPU
+        if obstacle := host_memory_obstacle(wire, regions):
+            return obstacle
         if not _peer_pid(wire):
             return "the peer is in another PID namespace; let the two containers share one"
         return None
@@ -35,7 +33,7 @@ class Process:
         pass
 
     def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
-        puller = _Remote(_peer_pid(wire), regions)
+        puller = _ProcessPuller(_peer_pid(wire), regions)
         try:
             probe = bytearray(1)
             puller.pull([runs(1)], Place(_native.Walk.over([probe])), _native.Gate())
@@ -47,10 +45,10 @@ class Process:
         return puller
 
 
-class _Remote(Puller):
+class _ProcessPuller(Puller):
     def __init__(self, pid: int, regions: list[PeerRegion]) -> None:
         self._read = functools.partial(_native.read_process, pid)
         self._table = region_table((region.address, region.nbytes) for region in regions)
 
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
-        staging.fill_from(_native.Walk(self._table, source), destination, gate, self._read)
+        windows.fill_from(_native.Walk(self._table, source), destination, gate, self._read)

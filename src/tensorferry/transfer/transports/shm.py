@@ -5,21 +5,19 @@ import os
 from tensorferry import _native
 from tensorferry._native import address_of
 from tensorferry.errors import Unavailable
+from tensorferry.net.wire import Wire
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer import staging
+from tensorferry.transfer import windows
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Place, Regions, region_table
 from tensorferry.transfer.shared_memory import map_peer_segment
-from tensorferry.transfer.transports.base import ON_GPU, OTHER_HOST, PeerRegion, Puller, Words
-from tensorferry.transfer.wire import Wire
+from tensorferry.transfer.transports.base import PeerRegion, Puller, Words, host_memory_obstacle
 
 
 class Shm:
     def obstacle(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> str | None:
-        if not wire.is_local:
-            return OTHER_HOST
-        if any(region.on_gpu for region in regions):
-            return ON_GPU
+        if obstacle := host_memory_obstacle(wire, regions):
+            return obstacle
         if not all(region.shared for region in regions):
             return "the source is not in shared memory; let tensorferry allocate it"
         return None
@@ -30,7 +28,7 @@ class Shm:
     def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
         fds = wire.receive_fds(len(regions))
         try:
-            return _Mapped(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
+            return _ShmPuller(list(map(map_peer_segment, fds, (r.nbytes for r in regions))))
         except (OSError, ValueError) as error:
             raise Unavailable(f"the source's memory cannot be mapped ({error})") from error
         finally:
@@ -38,13 +36,13 @@ class Shm:
                 os.close(fd)
 
 
-class _Mapped(Puller):
+class _ShmPuller(Puller):
     def __init__(self, views: list[Array]) -> None:
         self._data = [view.data for view in views]
         self._table = region_table((address_of(view), view.nbytes) for view in views)
 
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
-        staging.fill_from(_native.Walk(self._table, source), destination, gate, _native.copy)
+        windows.fill_from(_native.Walk(self._table, source), destination, gate, _native.copy)
 
     def pull_then(
         self, source: list[Pieces], destination: Place, gate: _native.Gate, words: Words

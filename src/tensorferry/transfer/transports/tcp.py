@@ -9,12 +9,12 @@ import socket
 
 from tensorferry._native import Gate, Walk, fence
 from tensorferry.errors import CudaError, TensorferryError
-from tensorferry.transfer import staging
+from tensorferry.net.reactor import log
+from tensorferry.net.wire import Message, Wire
+from tensorferry.transfer import windows
 from tensorferry.transfer.plan import Pieces
-from tensorferry.transfer.reactor import log
 from tensorferry.transfer.regions import Place, Regions
 from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server, Words
-from tensorferry.transfer.wire import Message, Wire
 
 
 class Read(Message, frozen=True):
@@ -29,12 +29,12 @@ class Tcp:
         return None
 
     def serve(self, wire: Wire, regions: Regions) -> Server:
-        return _Streamer(wire.lane(), regions)
+        return _TcpServer(wire.sibling(), regions)
 
     def attach(self, wire: Wire, regions: list[PeerRegion], device: int | None) -> Puller:
-        lane = wire.lane()
-        lane.watch_liveness()  # Its reader may be watching nothing else.
-        return _Stream(lane)
+        data_wire = wire.sibling()
+        data_wire.watch_liveness()  # The reader may have no other connection that is watched.
+        return _TcpPuller(data_wire)
 
 
 def tune_for_payload(wire: Wire) -> None:
@@ -44,7 +44,7 @@ def tune_for_payload(wire: Wire) -> None:
             wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
-class _Lane(End):
+class _DataConnection(End):
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         tune_for_payload(wire)
@@ -56,7 +56,7 @@ class _Lane(End):
         self._wire.close()
 
 
-class _Streamer(_Lane, Server):
+class _TcpServer(_DataConnection, Server):
     def __init__(self, wire: Wire, regions: Regions) -> None:
         super().__init__(wire)
         self._regions = regions
@@ -66,7 +66,7 @@ class _Streamer(_Lane, Server):
             while True:
                 read = self._wire.receive(Read)
                 for source in map(self._regions.resolve, (read.pieces, read.trailer)):
-                    staging.drain(source, lambda window, _: self._wire.send_payload(window))
+                    windows.drain(source, lambda window, _: self._wire.send_payload(window))
                     fence()
         except CudaError as error:
             log.error("Cannot stream to %s: %s", self._wire.peer, error)
@@ -76,10 +76,10 @@ class _Streamer(_Lane, Server):
             self.close()
 
 
-class _Stream(_Lane, Puller):
+class _TcpPuller(_DataConnection, Puller):
     def pull(self, source: list[Pieces], destination: Place, gate: Gate, *trailer: Pieces) -> None:
         self._wire.send(Read(source, trailer))
-        staging.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
+        windows.fill(destination, gate, lambda window, _: self._wire.receive_payload(window, gate))
 
     def pull_then(
         self, source: list[Pieces], destination: Place, gate: Gate, words: Words

@@ -1,0 +1,1 @@
+"""Addresses, tokens, TLS, framing and the event loop. It knows no tensor."""

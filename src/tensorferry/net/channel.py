@@ -1,0 +1,91 @@
+"""A connection on the reactor: sending never waits, and the loss of the peer is noticed."""
+
+import select
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorferry.errors import PeerLost, TensorferryError
+from tensorferry.net.reactor import Reactor
+from tensorferry.net.stream import MessageStream, Ping, Pong
+from tensorferry.net.wire import Message, Wire
+
+_MAX_BACKLOG = 64 << 20
+_CONGESTED_BACKLOG = 1 << 20
+
+
+class _Handlers(NamedTuple):
+    on_message: Callable[[Any], None]
+    on_close: Callable[[TensorferryError], None]
+    on_drain: Callable[[], None]
+
+
+class Channel:
+    """Used under the reactor's lock. An error raised by `on_message` closes the channel.
+
+    `on_drain` is called when it may no longer be congested.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        wire: Wire,
+        kinds: Any,
+        on_message: Callable[[Any], None],
+        on_close: Callable[[TensorferryError], None],
+        *,
+        on_drain: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._reactor = reactor
+        self._wire = wire
+        self._handlers: _Handlers | None = _Handlers(on_message, on_close, on_drain)
+        self._stream = MessageStream(wire, kinds | Ping)
+        reactor.watch(wire.socket, self._on_ready)
+        if wire.tls_is_on:  # Setting up may have read ahead, which polling would not show.
+            reactor.call_later(0, lambda: None if self.closed else self._on_ready(0))
+
+    @property
+    def closed(self) -> bool:
+        return self._handlers is None
+
+    @property
+    def is_congested(self) -> bool:
+        return len(self._stream.backlog) > _CONGESTED_BACKLOG
+
+    def send(self, message: Message) -> None:
+        """Never raises and never calls back: a failure closes the channel later."""
+        backlog = len(self._stream.backlog)
+        if not self._handlers or backlog > _MAX_BACKLOG or self._stream.send(message):
+            return
+        if not backlog:
+            self._reactor.watch_writes(self._wire.socket, True)
+        if len(self._stream.backlog) > _MAX_BACKLOG:
+            error = PeerLost(f"The peer at {self._wire.peer} has stopped reading its messages.")
+            self._reactor.call_later(0, lambda: self.close(error))
+
+    def close(self, error: TensorferryError) -> None:
+        if self._handlers is None:
+            return
+        handlers, self._handlers = self._handlers, None
+        self._reactor.forget(self._wire.socket)
+        self._wire.close()
+        self._stream.inbox.clear()
+        self._stream.backlog.clear()
+        handlers.on_close(error)
+
+    def _on_ready(self, events: int) -> None:
+        backlog = len(self._stream.backlog)
+        if events & select.EPOLLOUT and backlog <= _MAX_BACKLOG and self._handlers:
+            is_sent = not backlog or self._stream.flush()
+            self._reactor.watch_writes(self._wire.socket, not is_sent)
+            self._handlers.on_drain()
+        try:
+            for message in self._stream.receive() or ():
+                if type(message) is Ping:
+                    self.send(Pong())
+                elif self._handlers:
+                    self._handlers.on_message(message)
+        except TensorferryError as error:
+            self.close(error.with_traceback(None))
+        except Exception as error:
+            self.close(PeerLost(f"Dropped the peer at {self._wire.peer}: {error!r}."))
+            raise

@@ -1,0 +1,128 @@
+"""What a node of a cluster does with each request, where that differs from a node alone."""
+
+import itertools
+import re
+
+from tensorferry import _native
+from tensorferry.errors import Corrupt, StoreFull, Unavailable
+from tensorferry.net.reactor import Reactor
+from tensorferry.node.calls import Calls
+from tensorferry.node.cluster.directory import Entry, entries
+from tensorferry.node.cluster.handlers import Resumable, ask, handler
+from tensorferry.node.cluster.inventory import MAX_JOBS, Write
+from tensorferry.node.cluster.member import Member
+from tensorferry.node.cluster.reads import Reads
+from tensorferry.node.cluster.replaced import ReplacedValues
+from tensorferry.node.contents import Contents, expiry
+from tensorferry.node.loans import Lender
+from tensorferry.node.owners import Call, Handler
+from tensorferry.node.service import PAGE_BYTES, StoreService
+from tensorferry.store import protocol
+from tensorferry.store.protocol import Reply
+
+
+class ClusterStoreService(StoreService):
+    def __init__(
+        self,
+        reactor: Reactor,
+        calls: Calls,
+        contents: Contents,
+        lender: Lender,
+        member: Member,
+        reads: Reads,
+        replaced: ReplacedValues,
+    ) -> None:
+        super().__init__(reactor, calls, contents, lender)
+        self._member, self._reads, self._replaced = member, reads, replaced
+        self._write_numbers = itertools.count()
+
+    def handlers(self) -> dict[type, Handler]:
+        return super().handlers() | {
+            protocol.Borrow: self._borrow,
+            protocol.Get: handler(self._reads.get),
+            protocol.Delete: handler(self._delete_everywhere),
+            protocol.Has: handler(self._has_anywhere),
+            protocol.List: handler(self._list_everywhere),
+        }
+
+    def _publish(
+        self,
+        call: Call,
+        request: protocol.Put | protocol.Commit,
+        reservation: _native.Reservation,
+        keys: list[str],
+        sizes: list[int],
+    ) -> None:
+        inventory, resume = self._member.inventory, self._calls.resume
+        number, expires = next(self._write_numbers), expiry(request.ttl)
+        name = f"{self._member.incarnation}-{number}"
+
+        def then(first: int | Exception) -> None:
+            if isinstance(first, Unavailable):  # In doubt, until the node has joined again.
+                return resume(call, Unavailable(f"{first} The write may yet take effect."))
+            refusal = inventory.end_write(name, first if isinstance(first, int) else 0)
+            if refusal or isinstance(first, Exception):
+                return resume(call, refusal or StoreFull(str(first)))
+            self._written(call, sizes)
+
+        args = keys, sizes, str(expires), request.cache, number % MAX_JOBS, name
+        try:
+            self._member.submit("write", args, then)
+        except Unavailable:
+            self._arena.index.discard(reservation)
+            raise
+        inventory.writes[name] = Write(reservation, keys, expires, request.cache)
+
+    def _borrow(self, call: Call, request: protocol.Borrow) -> Reply | None:
+        if len(request.keys) != len(request.versions):
+            raise Corrupt("Each key needs one version.")
+        here = self._contents.look_up(request.keys, touch=True)
+        found = [
+            each if each and each.version == version else self._replaced.find(key, version)
+            for key, version, each in zip(request.keys, request.versions, here, strict=True)
+        ]
+        reply = self._lender.lend(call, request.keys, found)
+        if not reply or sum(reply.numbers[1::3]) > protocol.INLINE_BYTES or call.off_arena:
+            return reply
+        data = b"".join(map(self._arena.view, reply.numbers[::3], reply.numbers[1::3]))
+        return Reply(request.id, reply.numbers, data=data)
+
+    def _delete_everywhere(self, call: Call, request: protocol.Delete) -> Resumable[Reply]:
+        keys, version = list(dict.fromkeys(request.keys)), request.version
+        result = yield from ask(
+            self._member,
+            self._calls,
+            call,
+            "delete",
+            keys,
+            "" if version is None else str(version),
+            effect=lambda: self._member.inventory.drop((key, version) for key in keys),
+        )
+        return Reply(request.id, [sum(map(bool, entries(*result)))])
+
+    def _has_anywhere(self, call: Call, request: protocol.Has) -> Resumable[Reply]:
+        if request.touch:  # Only this node's own order of eviction is at stake.
+            return self._has(call, request)
+        found = yield from self._reads.look(call, request.keys)
+        return Reply(request.id, [int(entry is not None) for entry in found])
+
+    def _list_everywhere(self, call: Call, request: protocol.List) -> Resumable[Reply]:
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", request.prefix) + "*"
+        found: dict[str, Entry] = {}
+        cursor, after = None, request.after
+        while cursor != "0":
+            scan = ask(self._member, self._calls, call, "scan", cursor or "0", pattern)
+            cursor, names, *result = yield from scan
+            pairs = zip(names, entries(*result), strict=True)
+            found |= {
+                key: entry for key, entry in pairs if entry and (after is None or key > after)
+            }
+        keys, nodes, room = [], [], PAGE_BYTES
+        for key in sorted(found):
+            if room < 0:
+                break
+            keys.append(key)
+            nodes.append(found[key].holders[0].address)
+            room -= 32 + len(key.encode()) + len(nodes[-1])
+        sizes = [found[key].nbytes for key in keys]
+        return Reply(request.id, [*sizes, int(len(keys) < len(found))], keys, {"nodes": nodes})

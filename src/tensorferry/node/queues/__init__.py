@@ -1,0 +1,1 @@
+"""The queues' side on the node: their ledgers, and the service around them."""

@@ -1,0 +1,304 @@
+"""One queue's rows: the fields that each has, and where it stands with each task. No I/O."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tensorferry.errors import Finished, Missing
+from tensorferry.node.queues.pack_table import PackTable
+from tensorferry.node.queues.ready_rows import IdSet
+from tensorferry.node.queues.records import Cell, Group, Pack, Row, Task
+from tensorferry.queue.protocol import DEFAULT_TRIES, MAX_FIELDS, Column, Label, Places, Settings
+from tensorferry.store.protocol import Invalid
+
+
+class Ledger:
+    """A call that raises has changed nothing. The caller deletes the packs in `packs.garbage`."""
+
+    def __init__(self, settings: Settings, *, durable: bool = False) -> None:
+        self.settings = settings
+        self.tasks = {name: Task(1 << n) for n, name in enumerate(settings.tasks or ())}
+        self.rows: dict[int, Row] = {}
+        self.groups: dict[int, Group] = {}
+        self.packs = PackTable()
+        self.set_aside_ids = IdSet()
+        # Rows that a `drop_last` skipped, each with the tasks that have found a field missing.
+        self.left_out: dict[int, int] = {}
+        self.next_row = self.next_pack = 0
+        self.finished = False
+        # For a journal: the rows that differ from its own.
+        self.changed: set[int] | None = set() if durable else None
+        self.first_unsaved = 0
+        self._bits: dict[str, int] = {}
+        self._unfilled: dict[Label, dict[int, Group]] = {}
+
+    @property
+    def max_tries(self) -> int:
+        return self.settings.max_tries or DEFAULT_TRIES
+
+    def mask(self, fields: Iterable[str]) -> int:
+        """A field that was never written has a bit that no row has."""
+        return sum({self._bits.get(field, 1 << MAX_FIELDS) for field in fields})
+
+    def check_new(self, grouped: bool) -> None:
+        if self.finished:
+            raise Finished("The queue has been finished, so it takes no new rows.")
+        if self.settings.group_size and not grouped:
+            raise Invalid("This queue has a group_size, so new rows need `groups`.")
+
+    def add(
+        self, columns: list[Column], first_pack: int, labels: Sequence[Label] | None, now: float
+    ) -> int:
+        """New rows, with consecutive ids. Returns the first."""
+        self.check_new(labels is not None)
+        self._learn(column.field for column in columns)
+        first, owed = self.next_row, (1 << len(self.tasks)) - 1
+        fields = self.mask(column.field for column in columns)
+        ids = range(first, first + len(columns[0].lengths))
+        rows = [
+            Row(number, now, owed, cells, None, fields)
+            for run, cells in self.packs.add(ids, columns, first_pack)
+            for number in run
+        ]
+        self.next_row += len(rows)
+        for row, label in zip(rows, labels or (), strict=False):
+            unfilled = self._unfilled.get(label)
+            self._join(row, next(iter(unfilled)) if unfilled else row.id, label)
+        self._enter(rows)
+        return first
+
+    def restore(self, row: Row, group: int | None, label: Label, joined: int) -> None:
+        """Take in a row from the journal, whose packs have been restored."""
+        self._learn(row.cells)
+        row.fields = self.mask(row.cells)
+        if group is not None:
+            self._join(row, group, label)
+            self._set_joined(self.groups[group], joined)
+        if row.set_aside:
+            self.set_aside_ids.add([row.id])
+        self._enter([row])
+
+    def vacate(self, groups: Iterable[int]) -> None:
+        """For each, one member that the journal has was dropped since, and left its place."""
+        for group in filter(None, map(self.groups.get, groups)):
+            self._set_joined(group, group.joined - 1)
+            self._note(self.find(group.members))
+
+    def write(
+        self, ids: list[int], columns: list[Column], first_pack: int, moved_from: Pack | None = None
+    ) -> None:
+        """Add or replace fields. Rows that have gone, or left `moved_from`, are passed over."""
+        rows = self.find(ids)
+        self._learn(column.field for column in columns)
+        fields = self.mask(column.field for column in columns)
+        wanted = self.cells_in(moved_from) if moved_from else self.rows
+        self._unlist(rows)
+        for run, cells in self.packs.add(ids, columns, first_pack):
+            before, after = None, cells
+            for number in run:
+                if number not in wanted:
+                    self.packs.stop_using(cells.values(), [number])
+                    continue
+                if (row := self.rows[number]).fields & fields:
+                    replaced = [row.cells[name] for name in cells if name in row.cells]
+                    self.packs.stop_using(replaced, [number])
+                if row.cells is not before:
+                    before, after = row.cells, {**row.cells, **cells}
+                row.cells = after
+                row.fields |= fields
+        self._list(rows)
+
+    def cells_in(self, pack: Pack) -> dict[int, Cell]:
+        """By the id of each row that still uses the pack."""
+        cells = {row.id: row.cells[pack.field] for row in self.find(pack.rows)}
+        return {number: cell for number, cell in cells.items() if cell.pack is pack}
+
+    def find(self, ids: Iterable[int]) -> list[Row]:
+        """Those that are still here, once each."""
+        ids = dict.fromkeys(ids)
+        for number in (min(ids), max(ids)) if ids else ():
+            if not 0 <= number < self.next_row:
+                raise Invalid(f"The queue never issued the row id {number}.")
+        return list(filter(None, map(self.rows.get, ids)))
+
+    def locate(self, ids: list[int], fields: Sequence[str]) -> Places:
+        for number in itertools.filterfalse(self.rows.__contains__, ids):
+            raise Missing(f"The queue has no row {number}.")
+        rows = list(map(self.rows.__getitem__, ids))
+        labels = [row.group.label if row.group else None for row in rows]
+        places = Places(ids, labels, [[] for _ in fields], [[] for _ in fields])
+        for cells, run in _runs(rows):
+            for field, packs, positions in zip(fields, places.packs, places.positions, strict=True):
+                if (cell := cells.get(field)) is None:
+                    raise Missing(f"Row {run[0]} has no field {field!r} yet.")
+                packs += [cell.pack.number] * len(run)
+                positions += map(cell.position(0).__add__, run)
+        return places
+
+    def hand_out(self, task: Task, rows: list[Row]) -> None:
+        """The rows must be waiting for the task."""
+        task.rows.remove(rows)
+        for row in rows:
+            row.in_flight |= task.bit
+        task.in_flight += len(rows)
+        self._list_groups(rows)
+
+    def ack(self, task: Task, ids: Iterable[int]) -> None:
+        """The rows must be in flight for the task, or gone."""
+        rows = self._end_flight(task, ids)
+        task.owed -= len(rows)
+        for row in rows:
+            row.owed &= ~task.bit
+            if row.set_aside:
+                self._mark_set_aside(row, row.set_aside & row.owed)
+        self._note(rows)
+        self._free([row for row in rows if not row.owed])
+
+    def give_back(self, task: Task, ids: Iterable[int]) -> None:
+        """The rows must be in flight for the task, or gone."""
+        rows = self._end_flight(task, ids)
+        task.rows.add(task.waiting(rows))
+        self._list_groups(rows)
+
+    def count_try(self, task: Task, failed: Iterable[int]) -> None:
+        """One that has failed too often is set aside for all tasks: they may need its fields."""
+        spent, blamed = [], self.find(failed)
+        for row in blamed:
+            row.tries = tries = row.tries or {}
+            tries[task.bit] = tries.get(task.bit, 0) + 1
+            if tries[task.bit] >= self.max_tries:
+                spent.append(row)
+        self._note(blamed)
+        self.set_aside(self._with_groups(spent), -1)
+
+    def set_aside(self, rows: list[Row], tasks: int) -> None:
+        self._unlist(rows)
+        for row in rows:
+            self._mark_set_aside(row, row.set_aside | row.owed & tasks)
+        self._list(rows)
+
+    def retry(self, ids: list[int]) -> None:
+        rows = [row for row in self._with_groups(self.find(ids)) if row.set_aside]
+        self._unlist(rows)
+        for row in rows:
+            self._mark_set_aside(row, 0)
+            row.tries = None
+        self._list(rows)
+
+    def drop(self, ids: list[int]) -> None:
+        """A dropped row leaves a place in its group, which a new row may take."""
+        rows = self.find(ids)
+        self._unlist(rows)
+        for row in rows:
+            for task in self.tasks.values():
+                task.owed -= bool(row.owed & task.bit)
+                task.in_flight -= bool(row.in_flight & task.bit)
+            self._mark_set_aside(row, 0)
+            if row.group:
+                self._set_joined(row.group, row.group.joined - 1)
+        self._free(rows)
+        self._list_groups(rows)
+
+    def _learn(self, fields: Iterable[str]) -> None:
+        new = [field for field in fields if field not in self._bits]
+        if len(self._bits) + len(new) > MAX_FIELDS:
+            raise Invalid(f"A queue has at most {MAX_FIELDS:,} distinct fields.")
+        for field in new:
+            self._bits[field] = 1 << len(self._bits)
+
+    def _enter(self, rows: list[Row]) -> None:
+        self.rows |= {row.id: row for row in rows}
+        for task in self.tasks.values():
+            task.owed += len([row for row in rows if row.owed & task.bit])
+        self._list(rows)
+
+    def _end_flight(self, task: Task, ids: Iterable[int]) -> list[Row]:
+        rows = list(filter(None, map(self.rows.get, ids)))
+        for row in rows:
+            row.in_flight &= ~task.bit
+        task.in_flight -= len(rows)
+        return rows
+
+    def _free(self, rows: list[Row]) -> None:
+        self._note(rows)
+        for row in rows:
+            del self.rows[row.id]
+            if self.changed and row.id >= self.first_unsaved:
+                self.changed.discard(row.id)
+            if group := row.group:
+                del group.members[row.id]
+                if not group.members:
+                    self._set_joined(group, -1)
+                    del self.groups[group.id]
+        for cells, run in _runs(rows):
+            self.packs.stop_using(cells.values(), run)
+        if self.changed is not None and self.settings.group_size:
+            # Those that stay are now the only record of how many have joined their group.
+            self._note(self._with_groups([row for row in rows if row.group]))
+
+    def _note(self, rows: list[Row]) -> None:
+        if self.changed is not None:
+            self.changed.update(row.id for row in rows)
+
+    def _mark_set_aside(self, row: Row, tasks: int) -> None:
+        if bool(tasks) != bool(row.set_aside):
+            (self.set_aside_ids.add if tasks else self.set_aside_ids.remove)([row.id])
+        row.set_aside = tasks
+
+    def _unlist(self, rows: list[Row]) -> None:
+        """Take them out of the tasks' ready rows while they change. `_list` puts them back."""
+        for task in self.tasks.values():
+            task.rows.remove(task.waiting(rows))
+
+    def _list(self, rows: list[Row]) -> None:
+        for task in self.tasks.values():
+            task.rows.add(task.waiting(rows))
+        self._list_groups(rows)
+        self._note(rows)
+
+    def _list_groups(self, rows: list[Row]) -> None:
+        if not self.settings.group_size:
+            return
+        for group in _groups_of(rows):
+            tasks, fields = -(len(group.members) == self.settings.group_size), -1
+            for row in map(self.rows.__getitem__, group.members) if tasks else ():
+                tasks &= row.owed & ~row.in_flight & ~row.set_aside
+                fields &= row.fields
+            for task in self.tasks.values():
+                if group.listed_for & task.bit:
+                    task.groups.remove([group])
+            group.listed_for, group.fields = tasks, fields
+            for task in self.tasks.values():
+                if tasks & task.bit:
+                    task.groups.add([group])
+
+    def _with_groups(self, rows: list[Row]) -> list[Row]:
+        members = [self.rows[number] for group in _groups_of(rows) for number in group.members]
+        return members + [row for row in rows if not row.group]
+
+    def _join(self, row: Row, number: int, label: Label) -> None:
+        row.group = group = self.groups.get(number) or Group(number, label, {})
+        self.groups[number] = group
+        group.members[row.id] = None
+        self._set_joined(group, group.joined + 1)
+
+    def _set_joined(self, group: Group, joined: int) -> None:
+        """-1 closes it for good."""
+        group.joined = joined
+        unfilled = self._unfilled.setdefault(group.label, {})
+        if joined in (-1, self.settings.group_size):
+            unfilled.pop(group.id, None)
+        else:
+            unfilled[group.id] = group
+        if not unfilled:
+            del self._unfilled[group.label]
+
+
+def _runs(rows: list[Row]) -> Iterator[tuple[Mapping[str, Cell], list[int]]]:
+    """The ids of neighbours that share their cells."""
+    for cells, run in itertools.groupby(rows, operator.attrgetter("cells")):
+        yield cells, [row.id for row in run]
+
+
+def _groups_of(rows: list[Row]) -> Iterable[Group]:
+    return {row.group.id: row.group for row in rows if row.group}.values()

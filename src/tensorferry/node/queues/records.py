@@ -1,0 +1,83 @@
+"""What a ledger is made of. There are millions of these, so the garbage collector skips them."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from tensorferry.node.queues.ready_rows import ReadyRows
+from tensorferry.queue.protocol import Label
+
+
+class Pack(msgspec.Struct, gc=False):
+    """A store value that holds one field of some rows.
+
+    The node does not know an entry's bytes. It goes by its *weight*: one more than its length.
+    """
+
+    number: int
+    nbytes: int
+    field: str
+    rows: Sequence[int]  # Those that it was written for.
+    weight: int
+    used: int  # The weight of the entries that rows still use.
+    holds: int = 0  # By batches.
+
+
+class Cell(msgspec.Struct, gc=False, frozen=True):
+    """One field of rows with consecutive ids, whose entries follow one another in a pack."""
+
+    pack: Pack
+    first_row: int
+    first_position: int
+    lengths: Sequence[int]
+
+    def position(self, row: int) -> int:
+        return self.first_position + row - self.first_row
+
+    def length(self, row: int) -> int:
+        return self.lengths[row - self.first_row]
+
+    def weight(self, rows: Sequence[int]) -> int:
+        """Of some of its rows, each given once."""
+        lengths = self.lengths if len(rows) == len(self.lengths) else map(self.length, rows)
+        return len(rows) + sum(lengths)
+
+
+class Group(msgspec.Struct, gc=False):
+    """Rows with one label. Once it is full, that label starts another."""
+
+    id: int  # That of its first row.
+    label: Label
+    members: dict[int, None]
+    joined: int = 0  # Members, and those that every task has acknowledged.
+    listed_for: int = 0  # The tasks that wait for all of it, and
+    fields: int = 0  # the fields that all of it has.
+
+
+class Row(msgspec.Struct, gc=False):
+    """`fields` is a mask of fields. `owed`, `in_flight` and `set_aside` are masks of tasks."""
+
+    id: int
+    born: float
+    owed: int
+    cells: Mapping[str, Cell]  # Shared with its neighbours.
+    group: Group | None = None
+    fields: int = 0
+    in_flight: int = 0
+    set_aside: int = 0
+    tries: dict[int, int] | None = None  # Failures, by the task's bit.
+
+
+class Task:
+    """A row that it is owed is waiting, in flight, or set aside."""
+
+    def __init__(self, bit: int) -> None:
+        self.bit = bit
+        self.rows = ReadyRows()  # Those that wait.
+        self.groups = ReadyRows()  # Those that are whole, and all waiting.
+        self.in_flight = 0
+        self.owed = 0
+
+    def waiting(self, rows: list[Row]) -> list[Row]:
+        bit = self.bit
+        return [row for row in rows if row.owed & bit and not (row.in_flight | row.set_aside) & bit]

@@ -1,0 +1,177 @@
+"""`out=`: stored values, copied into the caller's own tensors."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry.arguments import refusal
+from tensorferry.cuda import copies
+from tensorferry.cuda.streams import Event
+from tensorferry.store.values import Source
+from tensorferry.tensors import accelerators, codec
+from tensorferry.tensors.autograd import VersionCounters, torch_incrementer
+from tensorferry.tensors.bits import writable_bits
+from tensorferry.tensors.device import DeviceArray, start_of
+from tensorferry.tensors.dlpack import NAMES, OtherAccelerator, import_quickly
+from tensorferry.tensors.dtypes import Array, dtype_name, numpy_name
+from tensorferry.tensors.frameworks import converter, framework_of
+from tensorferry.tensors.shard import Shard
+from tensorferry.transfer.plan import Plan
+from tensorferry.transfer.planner import Planner
+from tensorferry.transfer.regions import ADDRESS_SPACE, Place
+from tensorferry.transfer.windows import copy_locally
+
+
+class Destinations:
+    """Copies values into the caller's tensors. Nothing is written until all have been matched.
+
+    A contiguous tensor is one run of bytes, which needs no plan. Others go through the planner.
+    """
+
+    def __init__(self) -> None:
+        self._sources: list[Array] = []
+        self._destinations: list[Array | _native.Imported] = []
+        self._on_gpu: list[tuple[DeviceArray, Array]] = []
+        self._strided: list[tuple[Array | DeviceArray, Array]] = []  # On the host or a GPU.
+        self._on_other_devices: list[tuple[Any, Array, str]] = []  # Tensor, bits, dtype.
+        self._after: list[Event] = []
+        # Whose versions to increment. The usual kind is apart, since that saves a microsecond.
+        self._plain_torch: list[Any] = []
+        self._checked: list[Any] = []
+
+    def match(self, source: Source, out: Any, name: str) -> Any:
+        """The value as it will be once filled: with the tensors of `out` in place of its own."""
+        return self._match(codec.outline(source), out, source, name)
+
+    def follow(self, stream: object) -> bool:
+        """Call it on the caller's thread, once all are matched. Whether any is on a CUDA GPU."""
+        if not (self._on_gpu or self._strided):
+            return False
+        arrays = [a for a, _ in (*self._on_gpu, *self._strided) if isinstance(a, DeviceArray)]
+        self._after = copies.marks(arrays, stream) if arrays else []
+        return bool(arrays)
+
+    def fill(self) -> None:
+        if self._plain_torch:
+            torch_incrementer()(self._plain_torch)
+        if self._checked:
+            VersionCounters(self._checked).increment()
+        if self._on_gpu:
+            copies.upload(self._on_gpu, self._after)
+        if self._strided:
+            _fill_strided(self._strided, self._after)
+        for out, bits, dtype in self._on_other_devices:
+            framework = str(framework_of(out))
+            accelerators.assign(out, converter(framework)(bits, dtype), framework)
+        walks = _native.Walk.over(self._sources), _native.Walk.over(self._destinations)
+        _native.copy(*walks, _native.Gate())
+
+    def _match(self, stored: Any, out: Any, source: Source, path: str) -> Any:
+        if type(stored) is codec.Frame:
+            if (plain := _plainly_fits(stored, out)) is None:
+                self._add_checked(stored, out, source, path)
+                return out
+            if plain is not out:
+                self._plain_torch.append(out)
+            self._sources.append(stored.view(source))
+            self._destinations.append(plain)
+            return out
+        if isinstance(stored, dict) and isinstance(out, dict):
+            for key in stored.keys() ^ out.keys():
+                side = "lacks" if key in stored else "has the extra"
+                raise ValueError(f"{path} {side} key {key!r}.")
+            return type(stored)(
+                (key, self._match(item, out[key], source, f"{path}[{key!r}]"))
+                for key, item in stored.items()
+            )
+        if (
+            isinstance(stored, list | tuple)
+            and isinstance(out, list | tuple)
+            and _has_tensor(stored)
+        ):
+            if len(stored) != len(out):
+                raise ValueError(f"{path} has {len(out)} items, but the value has {len(stored)}.")
+            return type(stored)(
+                self._match(item, out[i], source, f"{path}[{i}]") for i, item in enumerate(stored)
+            )
+        if _has_tensor(stored) or _has_tensor(out):
+            raise ValueError(
+                f"{path} is a {type(out).__name__}, which does not match the stored "
+                f"{type(stored).__name__}."
+            )
+        return stored
+
+    def _add_checked(self, frame: codec.Frame, out: Any, source: Source, path: str) -> None:
+        array, bits = _checked(frame, out, path), frame.view(source)
+        self._checked.append(out)
+        if array is None:
+            self._on_other_devices.append((out, bits, frame.dtype))
+        elif isinstance(array, DeviceArray) and array.contiguous:
+            self._on_gpu.append((array, bits))
+        elif isinstance(array, np.ndarray) and array.flags.c_contiguous:
+            self._sources.append(bits)
+            self._destinations.append(array)
+        else:
+            self._strided.append((array, bits))
+
+
+def _fill_strided(pairs: list[tuple[Array | DeviceArray, Array]], after: list[Event]) -> None:
+    for event in after:
+        event.synchronize()
+    plans: dict[int | None, Plan] = {}
+    for array, bits in pairs:
+        device = array.device if isinstance(array, DeviceArray) else None
+        plan = plans.setdefault(device, Plan([], []))
+        sides = _plan_at_zero(array.shape, array.itemsize, bits.strides, array.strides)
+        for whole, side, start in zip(plan, sides, (start_of(bits), start_of(array)), strict=True):
+            whole.extend(pieces._replace(offsets=pieces.offsets + start) for pieces in side)
+    for device, plan in plans.items():
+        stored, wanted = (_native.Walk(ADDRESS_SPACE, side) for side in plan)
+        copy_locally(Place(stored), Place(wanted, device))
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_at_zero(shape: tuple[int, ...], itemsize: int, *strides: tuple[int, ...]) -> Plan:
+    """From a tensor with the first strides to one with the second, if both were at address 0."""
+    box = tuple(map(range, shape))
+    return Planner(*([Shard("", box, itemsize, 0, 0, each)] for each in strides)).plan()
+
+
+def _has_tensor(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
+    return type(value) is codec.Frame or framework_of(value) is not None
+
+
+def _plainly_fits(frame: codec.Frame, out: Any) -> Array | _native.Imported | None:
+    """Its memory, if it is the usual thing: contiguous, on the host and of the right form."""
+    memory: Array | _native.Imported
+    if type(out) is np.ndarray and out.flags.carray:
+        memory, dtype = out, numpy_name(out.dtype)
+    elif (imported := import_quickly(out)) and imported.contiguous:
+        memory, dtype = imported, NAMES[imported.dtype]
+    else:
+        return None
+    return memory if dtype == frame.dtype and [*memory.shape] == frame.shape else None
+
+
+def _checked(frame: codec.Frame, out: Any, path: str) -> Array | DeviceArray | None:
+    """None for a tensor on an accelerator that only its framework can write."""
+    array: Array | DeviceArray | None
+    try:
+        array, dtype = writable_bits(out)
+    except OtherAccelerator:
+        if framework_of(out) is None:
+            raise
+        array, dtype = None, dtype_name(out.dtype)
+    except (TypeError, ValueError) as error:
+        raise refusal(f"Cannot write to {path}", error) from None
+    shape = tuple(out.shape) if array is None else array.shape
+    if (dtype, shape) != (frame.dtype, tuple(frame.shape)):
+        raise ValueError(
+            f"{path} is {dtype} of shape {shape}, but the value is {frame.dtype} of shape "
+            f"{tuple(frame.shape)}."
+        )
+    return array

@@ -1,0 +1,1 @@
+from tests.store.conftest import embedded, serve, store, transport  # noqa: F401
