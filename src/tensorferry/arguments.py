@@ -96,3 +96,11 @@ def path_variable(name: str) -> str | None:
     """The absolute path in an environment variable, or None if that is unset or blank."""
     value = os.environ.get(name)
     return None if is_blank(value) else os.path.abspath(path(name, value))
+
+
+def integer_variable(name: str, default: int, low: int, high: int | None = None) -> int:
+    """The integer in an environment variable, or `default` if that is unset or blank."""
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {text!r}.")
+    return integer(name, int(text), low, high)
