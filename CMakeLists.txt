@@ -10,12 +10,22 @@ nanobind_add_module(_native NOMINSIZE
   native/mapping.cpp
   native/module.cpp
   native/rows.cpp
+  native/copy/bind.cpp
   native/copy/copy.cpp
+  native/copy/form.cpp
   native/copy/gather.cpp
   native/copy/pool.cpp
   native/copy/process.cpp
+  native/copy/reader.cpp
   native/copy/socket.cpp
+  native/copy/tcp.cpp
   native/copy/walk.cpp
+  native/handoff/bind.cpp
+  native/handoff/copies.cpp
+  native/handoff/dispatcher.cpp
+  native/handoff/expectation.cpp
+  native/handoff/route.cpp
+  native/handoff/waits.cpp
   native/store/index_writer.cpp
   native/store/lookup.cpp
   native/store/store.cpp

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "buffer.h"
+#include "casts.h"
 #include "copy/gather.h"
 #include "copy/move.h"
 #include "copy/pool.h"
@@ -20,27 +21,16 @@ using namespace nb::literals;
 
 namespace tensorferry {
 
+void bind_transports(nb::module_& module);
+void bind_dispatcher(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_mapping(nb::module_& module);
 void bind_store(nb::module_& module);
 
 namespace {
 
-using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Regions = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
-using Group = std::tuple<Numbers, Numbers, Numbers, std::vector<Loop>, int64_t>;
-
-std::vector<int64_t> to_vector(const Numbers& numbers) {
-  return {numbers.data(), numbers.data() + numbers.size()};
-}
-
-void make_walk(Walk* self, const Regions& table, const std::vector<Group>& groups) {
-  auto first = reinterpret_cast<const Span*>(table.data());
-  std::vector<Span> regions(first, first + table.shape(0));
-  Walk walk;
-  for (const auto& [region_ids, offsets, rows, loops, run] : groups)
-    walk.add({to_vector(offsets), to_vector(rows), loops, run}, to_vector(region_ids), regions);
-  new (self) Walk(std::move(walk));
+void make_walk(Walk* self, const RegionTable& table, const std::vector<PyPieces>& pieces) {
+  new (self) Walk(to_groups(pieces), to_regions(table));
 }
 
 // Each object's elements in row-major order, whatever its strides.
@@ -81,11 +71,6 @@ nb::bytes join(nb::list objects) {
   return nb::bytes(joined.data(), joined.size());
 }
 
-void require_same_size(const Walk& source, const Walk& destination) {
-  if (source.nbytes() != destination.nbytes())
-    throw std::invalid_argument("the plan's source and destination differ in size");
-}
-
 nb::tuple gather_table(const Walk& source, const Walk& destination) {
   require_same_size(source, destination);
   GatherTable table(source, destination);
@@ -123,6 +108,8 @@ NB_MODULE(_native, module) {
   using namespace tensorferry;
   nb::set_leak_warnings(false);  // Daemon threads may still hold objects at exit.
   nb::register_exception_translator(translate_errno);
+  bind_transports(module);
+  bind_dispatcher(module);
   bind_dlpack(module);
   bind_mapping(module);
   bind_store(module);
@@ -139,6 +126,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("begin_close", &Gate::begin_close)
       .def("close", close_gate)
+      .def_prop_ro("has_writers", &Gate::has_writers)
       .def_prop_ro("closed", &Gate::closed);
 
   module.def("join", join);

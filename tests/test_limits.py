@@ -215,6 +215,8 @@ class Threadless:
 
         async def main(store):
             await store.aio.keys()
+            # A new pool, since the old one may have an idle thread.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
             busy = threading.Event()
             occupied = in_executor(busy.wait, 10)
             threading.stack_size(1 << 30)

@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <chrono>
+#include <memory>
 #include <thread>
 
 namespace tensorferry {
 
+// A copy is the same gate.
 class Gate {
  public:
   // Runs `write` unless the gate is closed, and says whether it ran. `write` must be short and
@@ -17,27 +19,30 @@ class Gate {
     struct Inside {
       std::atomic<int>& count;
       ~Inside() { --count; }
-    } inside{writers_};
-    ++writers_;
-    if (closed_) return false;
+    } inside{state_->writers};
+    ++state_->writers;
+    if (state_->closed) return false;
     write();
     return true;
   }
 
   // After this returns, no write will start. One that is running goes on.
-  void begin_close() { closed_ = true; }
+  void begin_close() { state_->closed = true; }
 
   // After `begin_close` and then this, no write is running.
   void drain() const {
     while (has_writers()) std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
 
-  bool has_writers() const { return writers_; }
-  bool closed() const { return closed_; }
+  bool has_writers() const { return state_->writers; }
+  bool closed() const { return state_->closed; }
 
  private:
-  std::atomic<bool> closed_{false};
-  std::atomic<int> writers_{0};
+  struct State {
+    std::atomic<bool> closed{false};
+    std::atomic<int> writers{0};
+  };
+  std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace tensorferry

@@ -20,8 +20,8 @@ void read_process(pid_t pid, const Walk& source, const Walk& destination, Gate& 
 
 // Writes all of `source` to a stream socket. shutdown(2) interrupts it.
 // Both this and `receive` throw once the peer has been silent for `timeout` seconds, unless it is
-// 0.
-void send(int socket, const Walk& source, double timeout);
+// 0. With `more`, the last bytes wait for those of the next call.
+void send(int socket, const Walk& source, double timeout, bool more = false);
 
 // Reads `destination.nbytes()` from a stream socket; shutdown(2) interrupts it. What arrives after
 // the gate has closed is discarded, so the stream stays in step.

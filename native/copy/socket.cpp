@@ -56,14 +56,14 @@ size_t next_vectors(const Walk& walk, int64_t position, bool bounce, iovec* vect
 
 }  // namespace
 
-void send(int socket, const Walk& source, double timeout) {
+void send(int socket, const Walk& source, double timeout, bool more) {
   const bool bounce = should_bounce(source);
   iovec vectors[IOV_MAX];
   for (int64_t position = 0; position < source.nbytes();) {
     size_t count = next_vectors(source, position, bounce, vectors);
     if (bounce) fill_bounce(source, position, position + vectors->iov_len);
     position += pump(socket, POLLOUT, timeout, vectors, count, [&](msghdr& message) {
-      return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+      return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL | (more ? MSG_MORE : 0));
     });
   }
 }

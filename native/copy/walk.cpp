@@ -22,6 +22,19 @@ int64_t times(int64_t a, int64_t b) {
 
 }  // namespace
 
+void require_same_size(const Walk& source, const Walk& destination) {
+  require(source.nbytes() == destination.nbytes(),
+          "the plan's source and destination differ in size");
+}
+
+Walk::Walk(const std::vector<Group>& groups, const std::vector<Span>& regions) {
+  for (const Group& group : groups) add(group.pieces, group.regions, regions);
+}
+
+Walk::Walk(const void* start, int64_t nbytes) {
+  add({{0}, {0}, {}, nbytes}, {0}, {{reinterpret_cast<int64_t>(start), nbytes}});
+}
+
 void Walk::add(Pieces pieces, const std::vector<int64_t>& region_ids,
                const std::vector<Span>& regions) {
   require(pieces.bases.size() == region_ids.size(), "the plan needs one region for each offset");

@@ -26,8 +26,18 @@ struct Pieces {
   int64_t run;
 };
 
+// Pieces whose bases are offsets, each into the region of the same index.
+struct Group {
+  std::vector<int64_t> regions;
+  Pieces pieces;
+};
+
 class Walk {
  public:
+  Walk() = default;
+  Walk(const std::vector<Group>& groups, const std::vector<Span>& regions);  // Throws as `add`.
+  Walk(const void* start, int64_t nbytes);
+
   // `pieces.bases[i]` is an offset into `regions[region_ids[i]]`. Throws std::invalid_argument
   // unless every piece lies inside its region, so a Walk is safe to build from a peer's numbers.
   void add(Pieces pieces, const std::vector<int64_t>& region_ids, const std::vector<Span>& regions);
@@ -47,6 +57,9 @@ class Walk {
   std::vector<int64_t> ends_;  // the stream position at which each group ends
   int64_t skipped_ = 0;        // of the first group
 };
+
+// Throws std::invalid_argument.
+void require_same_size(const Walk& source, const Walk& destination);
 
 // Reads the part [begin, end) of a Walk's stream.
 class Cursor {

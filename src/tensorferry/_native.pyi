@@ -44,6 +44,83 @@ class Gate:
         """Also waits, without the GIL, until no write is running: a second on a dead RDMA link."""
     @property
     def closed(self) -> bool: ...
+    @property
+    def has_writers(self) -> bool: ...
+
+class Reader:
+    """A transport's reading end, for host memory. It keeps no memory or socket alive."""
+
+    @staticmethod
+    def of_memory(pid: int, regions: _Numbers, /) -> Reader:
+        """The regions are in that process, or with 0 in this one. The last has the holds."""
+    @staticmethod
+    def of_sockets(sockets: list[int], hold_region: int, timeout: float, /) -> Reader: ...
+    def read(
+        self, source: Sequence[Any], destination: Walk, gate: Gate, holds: Sequence[int], /
+    ) -> bool:
+        """Whether the gate is still open, and the holds stood after the copy."""
+
+class Expectation:
+    """A receive, as the dispatcher knows it."""
+
+    nbytes: int  # All that it wants.
+    started: float  # When its first announcement was taken, or 0.
+    def claims(self) -> list[tuple[int, int, int, int]]:
+        """Each one's sender, layer, start and end. Only once it has been withdrawn."""
+
+class Dispatcher:
+    """See native/handoff/dispatcher.h. Only `run`, `copy` and `sleep` release the GIL."""
+
+    def __init__(self, regions: _Numbers, layers: list[tuple[int, int, int]], /) -> None: ...
+    def open(self, epoll: int, outer: int, inner: int, /) -> None: ...
+    def run(self) -> None: ...
+    def close(self) -> None: ...
+    def events(self) -> list[tuple[int, int, Any]]:
+        """Each one's kind, sender and detail: a frame, an errno, or what was copied."""
+    def remind(self) -> None: ...
+    def add(
+        self,
+        sender: int,
+        socket: int,
+        reader: Reader,
+        forms: list[Any],
+        pairs: list[tuple[int, ...]],
+        pools: list[tuple[int, int] | None],
+        /,
+    ) -> None: ...
+    def remove(self, sender: int, /) -> None: ...
+    def copy(self, sender: int, /) -> None: ...
+    def interrupt(self, sender: int, /) -> None: ...
+    def expect(
+        self, number: int, keys: list[str | int], selection: Any, gate: Gate, /
+    ) -> Expectation: ...
+    def take(
+        self, expectation: Expectation, sender: int, hold: int, selection: Any, layer: int | None
+    ) -> bool: ...
+    def withdraw(self, expectation: Expectation, /) -> dict[int, int]: ...
+    def has_taken(self, expectation: Expectation, sender: int, /) -> bool: ...
+    def has(self, expectation: Expectation, layer: int | None) -> bool: ...
+    def spin(self, expectation: Expectation, layer: int | None, seconds: float) -> bool: ...
+    def sleep(self, expectation: Expectation, layer: int | None, seconds: float) -> bool: ...
+
+_Cut = tuple[bytes, tuple[tuple[int, int], ...], int]  # The rows, loops and run of Pieces.
+
+def cut(
+    form: Any, start: int, end: int, source_table: _Numbers, destination_table: _Numbers, /
+) -> list[tuple[_Cut, _Cut]]:
+    """The source's and the destination's pieces for these positions, without their bases."""
+
+def first_outside(table: bytes, blocks: int, /) -> int:
+    """The index of the first int64 that is not in [0, blocks), or -1."""
+
+def stripes(nbytes: int, streams: int, /) -> list[tuple[int, int]]:
+    """The start and size of each connection's part. A small transfer has one."""
+
+def serve_reads(socket: int, regions: _Numbers, /) -> None:
+    """Answers the reads of `tcp`. It ends with OSError, or with ValueError for a wrong one."""
+
+def send_now(socket: int, data: bytes | bytearray, /) -> int:
+    """Never waits, and keeps the GIL."""
 
 def copy(source: Walk, destination: Walk, gate: Gate, portable: bool = False) -> None: ...
 def read_process(pid: int, source: Walk, destination: Walk, gate: Gate, /) -> None: ...

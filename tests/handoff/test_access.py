@@ -164,7 +164,7 @@ def test_a_sender_that_announces_impossible_blocks_is_dropped(transport, here, t
 def test_a_read_outside_a_region_gets_no_byte(here, there, impostor, region, offset):
     prefill = there("tcp")
     with impostor(prefill.call("addresses")[0], "tcp", sends=False) as (_, reader):
-        lane = reader._puller._wire
+        lane = reader._puller._wires[0]
         lane.deadline = time.monotonic() + 5
         lane.send(Read([Pieces(*np.array([[region], [offset], [0]]), (), 64)]))
         with pytest.raises(PeerLost, match="closed the connection"):

@@ -1,12 +1,12 @@
 """A sender takes its blocks back while a copy from them is stuck half way."""
 
 import mmap
-import threading
 
 import numpy as np
 import pytest
 
 from tensorferry import Aborted, KVEndpoint, KVLayout, PagedCache
+from tensorferry.net.channel import Channel
 from tests.handoff.test_draining import BlockedPages
 
 LAYOUT = KVLayout(layers=2, kv_heads=1, head_dim=1024, block_size=16, dtype="float16")
@@ -50,20 +50,14 @@ def test_any_write_that_is_taken_back_fails_a_copy_of_several(prefill, decode, p
         incoming.wait(timeout=30)
 
 
-def test_a_cancelled_offer_fails_its_fetch_before_any_message_says_so(prefill, decode, pages):
+def test_a_cancelled_offer_fails_its_fetch_before_any_message_says_so(
+    prefill, decode, pages, monkeypatch
+):
     offer = prefill.offer("r", [0], TOKENS)
     incoming = decode.fetch([offer.ticket], [0], TOKENS)
     pages.await_writer()
-    # A write's callback runs on decode's own thread, which reads no message until it returns.
-    is_deaf, may_listen = threading.Event(), threading.Event()
-    write = decode.connect([prefill.address]).write_cache("other", [1], TOKENS, timeout=None)
-    write.add_done_callback(lambda _: (is_deaf.set(), may_listen.wait(60)))
-    try:
-        prefill.expect("other", [1], TOKENS, digest="another prompt")
-        assert is_deaf.wait(30)
-        offer.cancel()
-        pages.release()
-        with pytest.raises(Aborted, match="took back the blocks"):
-            incoming.wait(timeout=30)
-    finally:
-        may_listen.set()
+    monkeypatch.setattr(Channel, "send", lambda *_: None)
+    offer.cancel()
+    pages.release()
+    with pytest.raises(Aborted, match="took back the blocks"):
+        incoming.wait(timeout=30)

@@ -9,7 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tensorferry import _native
-from tensorferry.transfer.plan import Axis, Pieces, patterns
+from tensorferry.tensors.shard import Shard
+from tensorferry.transfer.plan import Pieces
+from tensorferry.transfer.planner import Planner
 from tensorferry.transfer.regions import locate, region_table
 from tests.support import random_bits, run_python
 
@@ -24,9 +26,11 @@ def walk(array, *groups):
 
 
 def test_contiguous_axes_become_one_run():
-    source, destination = patterns([Axis(16, 256, 2048), Axis(8, 4096, 256), Axis(128, 2, 2)], 2)
-    assert source == ((), 32768)
-    assert destination == (((8, 256), (16, 2048)), 256)
+    box = range(16), range(8), range(128)
+    shards = ([Shard("", box, 2, 0, 0, strides)] for strides in ((256, 4096, 2), (2048, 256, 2)))
+    [source], [destination] = Planner(*shards).plan()
+    assert (source.loops, source.run) == ((), 32768)
+    assert (destination.loops, destination.run) == (((8, 256), (16, 2048)), 256)
 
 
 def test_adjacent_pieces_merge_across_rows_and_groups():

@@ -12,11 +12,13 @@ from tensorferry.handoff.messages import Hello
 from tensorferry.handoff.peer import Handler, Peer, PeerInfo, Target
 from tensorferry.handoff.ranks import Rank
 from tensorferry.handoff.receive.producer import Producer
+from tensorferry.handoff.receive.receiver import Receiver
 from tensorferry.handoff.send.consumer import Consumer
 from tensorferry.net.address import is_path, join, split
 from tensorferry.net.auth import Token
 from tensorferry.net.listener import Listener
 from tensorferry.net.reactor import Reactor
+from tensorferry.net.streams import tcp_streams
 from tensorferry.net.wire import Wire
 from tensorferry.tensors.shard import Shard
 from tensorferry.transfer.ends import Reader, Source
@@ -29,7 +31,7 @@ class Contents(NamedTuple):
     """What an endpoint holds, and how it tells which peers can exchange that with it."""
 
     rank: Rank
-    shards: list[Shard]  # All are paged, and those of one table alike, but for their strides.
+    shards: list[Shard]  # All are paged, those of one table alike, and a layer has one table.
     tables: int  # Of a request. A rank may have no shard of some.
     model: str | None
     geometry: msgspec.Raw
@@ -63,10 +65,10 @@ class Connections:
         contents: Contents,
         regions: Regions,
         sender: Handler,
-        receiver: Handler,
+        receiver: Receiver,
     ) -> None:
         self._reactor = reactor
-        self._transport = settings.transport
+        self._transport, self._streams = settings.transport, tcp_streams()
         self._contents = contents
         self._regions = regions
         self._rdma = Rdma(settings.nic_options, regions)
@@ -137,7 +139,7 @@ class Connections:
         info, regions = self._contents.check_peer(theirs), self._regions
         reader = source = None
         if info.serves and theirs.sends:
-            reader = Reader(wire, self._transport, self._rdma, regions.device)
+            reader = Reader(wire, self._transport, self._rdma, regions.device, self._streams)
         elif info.serves:
             source = Source(wire, regions, self._transport, self._rdma)
         common = self._reactor, wire, theirs.address, info, functools.partial(self._forget, target)
@@ -145,8 +147,9 @@ class Connections:
             try:
                 if self._reactor.stopped:
                     raise Aborted("The endpoint was closed.")
+                receiver, shards = self._receiver, self._contents.shards
                 peer = (
-                    Producer(*common, self._receiver, reader, self._contents.shards, regions)
+                    Producer(*common, receiver, receiver.dispatcher, reader, shards, regions)
                     if theirs.sends
                     else Consumer(*common, self._sender, source)
                 )

@@ -31,7 +31,9 @@ class Endpoint:
         self._reactor = reactor = Reactor()
         try:
             self._sender = Sender(reactor, self._reach)
-            self._receiver = Receiver(reactor, contents.shards, contents.tables, self._reach)
+            self._receiver = Receiver(
+                reactor, contents.shards, contents.tables, memory.regions, self._reach
+            )
             with reactor.lock:
                 self._connections = Connections(
                     reactor, settings, contents, memory.regions, self._sender, self._receiver
@@ -151,5 +153,6 @@ class Endpoint:
         if not self._reactor.stopped:
             self._end_jobs(error)
             self._connections.close(error)
+            self._receiver.dispatcher.close()
             self._reactor.stop()
             self._memory = Memory.empty()  # This object is in a cycle, and so may live on.

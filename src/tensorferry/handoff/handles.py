@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -14,6 +15,7 @@ from tensorferry.handoff.send.job import Send
 from tensorferry.lifetime import Closing, Origin
 
 _J = TypeVar("_J", bound=Job)
+_T = TypeVar("_T")
 
 
 class _Handle(Closing, Generic[_J]):
@@ -48,8 +50,12 @@ class _Handle(Closing, Generic[_J]):
     def _before_reporting(self) -> None:
         """Runs on the caller's thread, each time that the caller is about to learn of the end."""
 
+    def _outcome(self, limit: float | None) -> Future[Report]:
+        """It may wait for that long first."""
+        return self._job.future
+
     def _result(self, timeout: float | None) -> Report:
-        self._wait_for(self._job.future, timeout)
+        self._wait_for(timeout, self._outcome)
         self._before_reporting()
         return self._job.future.result()
 
@@ -64,18 +70,22 @@ class _Handle(Closing, Generic[_J]):
         if not self._origin.is_here():
             raise Aborted(f"Request {self._job.request!r} belongs to the parent process.")
 
-    def _wait_for(self, future: Future[Any], timeout: float | None) -> None:
-        """Wait until `future` is done, or else end the job."""
-        limit = seconds("timeout", timeout)
+    def _wait_for(
+        self, timeout: float | None, begin: Callable[[float | None], Future[_T]]
+    ) -> Future[_T]:
+        """Wait until the future from `begin` is done, or else end the job. Both share the time."""
+        limit, started = seconds("timeout", timeout), time.monotonic()
         self._check_process()
         try:
-            future.exception(limit)
+            future = begin(limit)
+            future.exception(limit and max(0, started + limit - time.monotonic()))
         except concurrent.futures.TimeoutError:
             request = self._job.request
             self._end(Timeout(f"Request {request!r} was cancelled after waiting {timeout} s."))
         except BaseException:  # KeyboardInterrupt, for one.
             self.cancel()
             raise
+        return future
 
 
 class Incoming(_Handle[Receive]):
@@ -85,19 +95,38 @@ class Incoming(_Handle[Receive]):
         super().__init__(job, endpoint)
         self._layer_number = layer_number
 
+    def done(self) -> bool:
+        """Whether it has ended, in success or failure. Never waits for a peer."""
+        job = self._job
+        # A busy caller would keep the endpoint's thread from catching up.
+        if self._origin.is_here() and job.is_in_place() and not job.reactor.lock.held():
+            job.advance()
+        return super().done()
+
     def wait(self, *, timeout: float | None = 30) -> Report:
         """Returns once every byte is in place. However it ends, nothing writes the blocks again."""
         return self._result(timeout)
 
     def wait_layer(self, layer: int | tuple[str, int], *, timeout: float | None = 30) -> None:
         """Returns once one layer is in place. If it raises, the whole request has ended."""
-        layer = self._layer_number(layer)
-        self._check_process()
-        with self._job.reactor.lock:
-            arrival = self._job.layer_arrival(layer)
-        self._wait_for(arrival, timeout)
-        if not (arrival.result() and self._job.flush(layer)):
+        job, number = self._job, self._layer_number(layer)
+
+        def arrival(limit: float | None) -> Future[bool]:
+            job.advance(number, limit)
+            with job.reactor.lock:
+                return job.layer_arrival(number)
+
+        if not (self._wait_for(timeout, arrival).result() and job.flush(number)):
             self._result(None)  # A write may still be running.
+
+    def _outcome(self, limit: float | None) -> Future[Report]:
+        self._job.advance(None, limit)
+        return self._job.future
+
+    def _end(self, error: TensorferryError) -> None:
+        if self._origin.is_here():
+            self._job.advance()
+        super()._end(error)
 
     def _before_reporting(self) -> None:
         self._job.flush()

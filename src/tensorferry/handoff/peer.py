@@ -60,6 +60,7 @@ class Peer:
         on_close: Callable[["Peer"], None],
         handler: Handler,
         kinds: Any,
+        reads: bool = True,
     ) -> None:
         def closed(error: TensorferryError) -> None:
             self._interrupt()
@@ -71,7 +72,7 @@ class Peer:
         self.last_selection: Selection | None = None  # Of the latest Announce between us.
         self._reactor = reactor
         on_message = functools.partial(handler.on_message, self)
-        self.channel = Channel(reactor, wire, kinds, on_message, closed)
+        self.channel = Channel(reactor, wire, kinds, on_message, closed, reads=reads)
 
     def _spawn(self, name: str, work: Callable[[], None]) -> None:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry._native import first_outside
 from tensorferry.arguments import integer
 from tensorferry.cuda.copies import on_host
 from tensorferry.handoff.messages import MAX_TEXT, NO_SPAN, Selection, Span, check_request_id
@@ -68,13 +69,12 @@ def span_of(
     table = ids[:needed].astype(np.int64, copy=bool(first))
     if first:
         table[: first // size if first < end else None] = 0
-    unsigned = table.view(np.uint64)  # A negative id becomes a huge one.
-    if len(table) and unsigned[worst := unsigned.argmax()] >= geometry.blocks:
+    if (worst := first_outside(data := table.tobytes(), geometry.blocks)) >= 0:
         whose = f"group {group!r}'s" if group else "this cache's"
         raise ValueError(f"Block id {ids[worst]} is outside {whose} 0 to {geometry.blocks - 1}.")
     if to_write and isinstance(layout, KVLayout):
         _check_destination(layout, table[first // size :].tolist(), first, start, end, group)
-    return Span(table.tobytes(), max(start, first), end)
+    return Span(data, max(start, first), end)
 
 
 def _check_length(layout: Layout, ids: Array, num_tokens: int, group: str) -> None:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tensorferry._native import send_now
 from tensorferry.errors import Unavailable
 from tensorferry.limits import naming_limits, start_thread
 from tensorferry.net.spare_descriptors import SpareDescriptors
@@ -80,11 +81,16 @@ class Reactor:
                 self.spawn("reactor", self._run)
             on_failure.pop_all()
 
-    def watch(self, connection: socket.socket, handler: Callable[[int], None]) -> None:
-        """Call `handler(events)` whenever the socket may be readable."""
+    def watch(
+        self,
+        connection: socket.socket,
+        handler: Callable[[int], None],
+        events: int = select.EPOLLIN,
+    ) -> None:
+        """Call `handler(events)` whenever the socket may be readable, or ready for `events`."""
         connection.setblocking(False)
         self._handlers[connection.fileno()] = handler
-        self._epoll.register(connection, select.EPOLLIN)
+        self._epoll.register(connection, events)
 
     def watch_writes(self, connection: socket.socket, wanted: bool) -> None:
         self._epoll.modify(connection, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
@@ -135,7 +141,7 @@ class Reactor:
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # It is already awake, or has stopped.
-            self._wakeup.send(b"\0", socket.MSG_NOSIGNAL)
+            send_now(self._wakeup.fileno(), b"\0")
 
     def _run_posted(self) -> None:
         self._wakeup_reader.recv(4096)

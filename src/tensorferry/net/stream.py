@@ -1,13 +1,10 @@
 """Messages on a socket that never blocks, for a Channel or a Connection to drive."""
 
-import socket
 from typing import Any
 
 from tensorferry.errors import StoreFull
 from tensorferry.limits import exhausted
 from tensorferry.net.wire import RECV_BYTES, Inbox, Message, Wire, frame
-
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class Ping(Message, frozen=True):
@@ -38,7 +35,7 @@ class MessageStream:
         if message is not None:
             backlog += frame(message)
         try:
-            del backlog[: self.wire.socket.send(backlog, _NO_SIGNAL)]
+            del backlog[: self.wire.send_now(backlog)]
         except BlockingIOError:
             pass
         except OSError:

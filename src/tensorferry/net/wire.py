@@ -127,6 +127,10 @@ class Wire:
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    @property
+    def is_encrypted(self) -> bool:
+        return isinstance(self.socket, EncryptedSocket)
+
     def encrypt(self, context: ssl.SSLContext) -> bytes:
         """Speak TLS from here on. Returns bytes that only this connection's two ends have."""
         with self._io():
@@ -153,6 +157,12 @@ class Wire:
         with self._io():
             start = self.socket.recv(64, socket.MSG_PEEK)
         return start.startswith(_encode(kind.__name__), _HEADER.size + 1)
+
+    def send_now(self, data: bytearray) -> int:
+        """As much as a socket that never blocks takes. Getting the GIL back can take 5 ms."""
+        if type(self.socket) is EncryptedSocket or len(data) > RECV_BYTES:
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
+        return _native.send_now(self.socket.fileno(), data)
 
     def send_payload(self, source: _native.Walk) -> None:
         """The bare bytes. OSError if the peer has gone."""

@@ -12,6 +12,7 @@ import msgspec
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, Exhausted, Unavailable
+from tensorferry.net.streams import MAX_STREAMS
 from tensorferry.net.wire import Message, Refusal, Wire
 from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
 from tensorferry.transfer.plan import Plan
@@ -38,6 +39,7 @@ class Choice(Message, frozen=True):
     transport: str
     skipped: dict[str, str]
     final: bool
+    streams: Annotated[int, msgspec.Meta(ge=1, le=MAX_STREAMS)] = 1  # The connections of `tcp`.
 
 
 class Source:
@@ -57,7 +59,8 @@ class Source:
                 if choice.transport not in TRANSPORTS:
                     raise Corrupt(f"The peer cannot ask for {choice.transport!r} here.")
                 self.close()  # The server of the last try.
-                self.server = transports(rdma)[choice.transport].serve(wire, exposed)
+                transport = transports(rdma, choice.streams)[choice.transport]
+                self.server = transport.serve(wire, exposed)
         except BaseException:
             self.close()
             raise
@@ -76,11 +79,16 @@ class Reader:
     """
 
     def __init__(
-        self, wire: Wire, demand: str | None, rdma: Rdma, device: int | None = None
+        self,
+        wire: Wire,
+        demand: str | None,
+        rdma: Rdma,
+        device: int | None = None,
+        streams: int = 1,
     ) -> None:
         exposed = wire.receive(Exposed)
         try:
-            self.choice, self._puller = _choose(wire, exposed, demand, rdma, device)
+            self.choice, self._puller = _choose(wire, exposed, demand, rdma, device, streams)
         except Unavailable as error:
             wire.send(Refusal.of(error))
             raise
@@ -96,9 +104,17 @@ class Reader:
 
         False means that the gate was closed or a hold was revoked.
         """
+        destination = into.resolve(plan.destination)
+        if destination.device is None and (native := self.native()):
+            return native.read(plan.source, destination.walk, gate, holds)
         words = Words(self._hold_region, [hold % MAX_HOLDS * 8 for hold in holds])
-        seen = self._puller.pull_then(plan.source, into.resolve(plan.destination), gate, words)
-        return not gate.closed and struct.unpack_from(f"{len(seen) // 8}q", seen) == tuple(holds)
+        seen = self._puller.pull_then(plan.source, destination, gate, words)
+        form = f"{len(holds)}q"
+        return not gate.closed and all(struct.unpack(form, each) == tuple(holds) for each in seen)
+
+    def native(self) -> _native.Reader | None:
+        """`read` for a destination in host memory, if that needs no Python."""
+        return self._puller.native()
 
     def interrupt(self) -> None:
         self._puller.interrupt()
@@ -108,7 +124,7 @@ class Reader:
 
 
 def _choose(
-    wire: Wire, exposed: Exposed, demand: str | None, rdma: Rdma, device: int | None
+    wire: Wire, exposed: Exposed, demand: str | None, rdma: Rdma, device: int | None, streams: int
 ) -> tuple[Choice, Puller]:
     if demand and exposed.demand and demand != exposed.demand:
         raise Unavailable(
@@ -117,7 +133,7 @@ def _choose(
     demand = demand or exposed.demand
     skipped: dict[str, str] = {}
     has_gpu = device is not None or any(region.on_gpu for region in exposed.regions)
-    for name, transport in transports(rdma).items():
+    for name, transport in transports(rdma, streams).items():
         if name == _DIRECT and not (has_gpu or demand == name):
             continue
         if demand not in (None, name):
@@ -127,7 +143,7 @@ def _choose(
         elif obstacle := transport.obstacle(wire, exposed.regions, device):
             skipped[name] = obstacle
         else:
-            wire.send(Choice(name, {}, final=False))
+            wire.send(Choice(name, {}, final=False, streams=streams))
             try:
                 puller = transport.attach(wire, exposed.regions, device)
             except Exhausted:  # The set-up is out of step, so no other transport can be tried.

@@ -4,7 +4,6 @@ Each side of a plan lists pieces of memory, and the two lists hold the same byte
 A side merges its own adjacent pieces, so one may be cut finer than the other.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,36 +35,3 @@ def runs(nbytes: int, offsets: ArrayLike = _ZERO, region: int = 0) -> Pieces:
 class Plan(NamedTuple):
     source: list[Pieces]
     destination: list[Pieces]
-
-
-class Axis(NamedTuple):
-    """An axis of a strided tensor that is to be copied. Strides are in bytes."""
-
-    length: int
-    source_stride: int
-    destination_stride: int
-
-
-class Pattern(NamedTuple):
-    """The `loops` and `run` of Pieces."""
-
-    loops: tuple[tuple[int, int], ...]
-    run: int
-
-
-def patterns(axes: Iterable[Axis], itemsize: int) -> tuple[Pattern, Pattern]:
-    """How the source and the destination walk a strided tensor, in the longest runs possible.
-
-    The source is walked in its memory order, since a remote piece costs far more than a local one.
-    """
-    ordered = sorted((a for a in axes if a.length != 1), key=lambda a: -abs(a.source_stride))
-    return (
-        _merge([(axis.length, axis.source_stride) for axis in ordered], itemsize),
-        _merge([(axis.length, axis.destination_stride) for axis in ordered], itemsize),
-    )
-
-
-def _merge(loops: list[tuple[int, int]], run: int) -> Pattern:
-    while loops and loops[-1][1] == run:
-        run *= loops.pop()[0]
-    return Pattern(tuple(loops), run)

@@ -1,7 +1,7 @@
 """Plans the copy from source shards to destination shards. No I/O.
 
 The shards may differ in their boxes, strides and block sizes. Each element that both sides have is
-copied, and a destination's other elements are left alone.
+copied, and a destination's other elements are left alone. native/copy/form.cpp has the arithmetic.
 """
 
 import functools
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorferry._native import cut
 from tensorferry.tensors.shard import UNBOUNDED, Box, Paging, Shard, intersection, overlap
-from tensorferry.transfer.plan import Axis, Numbers, Pattern, Pieces, Plan, patterns
+from tensorferry.transfer.plan import Numbers, Pieces, Plan
 
 _ONE_BLOCK = Paging(len(UNBOUNDED), 0, 1)  # Stands for the paging of a shard that has none.
 _ONE_BLOCK_TABLE = np.zeros(1, np.int64)
@@ -25,7 +26,7 @@ class Slice(NamedTuple):
     shards: frozenset[int]
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """Pairs of shards with the same form are walked in the same way, so one Pieces covers them."""
 
     box: Box  # What the two have in common.
@@ -34,16 +35,6 @@ class _Form(NamedTuple):
     destination_strides: tuple[int, ...]
     source_paging: Paging
     destination_paging: Paging
-
-
-class _Rows(NamedTuple):
-    """Runs of `length` positions that cross no block boundary on either side."""
-
-    length: int
-    source_index: Numbers  # Into the block table.
-    source_slot: Numbers  # Within the block.
-    destination_index: Numbers
-    destination_slot: Numbers
 
 
 class Planner:
@@ -57,20 +48,20 @@ class Planner:
         for shard in source:
             sources.setdefault((shard.name, shard.layer), []).append(shard)
         self.overlaps: list[tuple[Box, int]] = []  # With the destination shard's number.
-        pairs: dict[_Form, list[tuple[int, ...]]] = {}
+        pairs: dict[Form, list[tuple[int, ...]]] = {}
         for number, here in enumerate(destination):
             for there in sources.get((here.name, here.layer), ()):
                 if box := intersection(there.box, here.box):
                     self.overlaps.append((box, number))
                     paging = there.paging or _ONE_BLOCK, here.paging or _ONE_BLOCK
-                    form = _Form(box, here.itemsize, there.strides, here.strides, *paging)
+                    form = Form(box, here.itemsize, there.strides, here.strides, *paging)
                     pair = number, *_start(there, box), *_start(here, box)
                     pairs.setdefault(form, []).append(pair)
         # Rows of the destination's number, the source's region and offset, and the destination's.
-        self._pairs = {form: np.array(each, np.int64).T.copy() for form, each in pairs.items()}
+        self.pairs = {form: np.array(each, np.int64).T.copy() for form, each in pairs.items()}
         self._itemsizes = [shard.itemsize for shard in destination]
         # Requests keep asking for the same sets of shards: all of them, or each layer's.
-        self._select = functools.lru_cache(256)(functools.partial(_select, self._pairs))
+        self._select = functools.lru_cache(256)(functools.partial(_select, self.pairs))
 
     def plan(
         self,
@@ -80,7 +71,7 @@ class Planner:
     ) -> Plan:
         """For all the shards, at these positions. Paged ones need tables that reach that far."""
         plan = Plan([], [])
-        for form, pairs in self._pairs.items():
+        for form, pairs in self.pairs.items():
             _extend(plan, form, list(pairs[1:]), positions, source_table, destination_table)
         return plan
 
@@ -110,8 +101,8 @@ def _distance(outer: Box, inner: Box, strides: tuple[int, ...]) -> int:
 
 
 def _select(
-    all_pairs: dict[_Form, Numbers], cross_section: Box, shards: frozenset[int]
-) -> list[tuple[_Form, list[Numbers]]]:
+    all_pairs: dict[Form, Numbers], cross_section: Box, shards: frozenset[int]
+) -> list[tuple[Form, list[Numbers]]]:
     """The pairs that end in these shards, narrowed along all axes but the first."""
     selected = []
     for form, pairs in all_pairs.items():
@@ -128,47 +119,19 @@ def _select(
 
 def _extend(
     plan: Plan,
-    form: _Form,
+    form: Form,
     starts: list[Numbers],
     positions: range,
     source_table: Numbers,
     destination_table: Numbers,
 ) -> None:
-    box, _, source_strides, destination_strides, source, destination = form
-    positions = overlap(positions, box[0])
-    for rows in _cut(positions.start, positions.stop, source.size, destination.size):
-        walk_there, walk_here = _patterns(form, rows.length)
-        there = rows.source_slot * source_strides[0]
-        here = rows.destination_slot * destination_strides[0]
-        if destination.stride:
-            here += destination_table[rows.destination_index] * destination.stride
-        if source.stride:
-            there += source_table[rows.source_index] * source.stride
-            order = there.argsort()  # So that neighbouring source blocks merge.
-            there, here = there[order], here[order]
-        plan.source.append(Pieces(starts[0], starts[1], there, *walk_there))
-        plan.destination.append(Pieces(starts[2], starts[3], here, *walk_here))
+    positions = overlap(positions, form.box[0])
+    for there, here in cut(form, positions.start, positions.stop, source_table, destination_table):
+        plan.source.append(_pieces(starts[0], starts[1], *there))
+        plan.destination.append(_pieces(starts[2], starts[3], *here))
 
 
-@functools.lru_cache(maxsize=256)
-def _patterns(form: _Form, positions: int) -> tuple[Pattern, Pattern]:
-    lengths = positions, *map(len, form.box[1:])
-    axes = map(Axis, lengths, form.source_strides, form.destination_strides)
-    return patterns(axes, form.itemsize)
-
-
-@functools.lru_cache(maxsize=8)  # A request's layers arrive one by one, with the same positions.
-def _cut(start: int, stop: int, source_size: int, destination_size: int) -> list[_Rows]:
-    if start >= stop:
-        return []
-    firsts = np.arange(start - start % source_size, stop, source_size)
-    firsts[0] = start
-    if source_size != destination_size:
-        others = np.arange(start + -start % destination_size, stop, destination_size)
-        firsts = np.union1d(firsts, others)
-    lengths = np.append(firsts[1:], stop) - firsts
-    return [
-        _Rows(length, *np.divmod(group, source_size), *np.divmod(group, destination_size))
-        for length in sorted(set(lengths.tolist()))
-        for group in [firsts[lengths == length]]
-    ]
+def _pieces(
+    regions: Numbers, offsets: Numbers, rows: bytes, loops: tuple[tuple[int, int], ...], run: int
+) -> Pieces:
+    return Pieces(regions, offsets, np.frombuffer(rows, np.int64), loops, run)

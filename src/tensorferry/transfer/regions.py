@@ -29,6 +29,9 @@ class Place(NamedTuple):
     walk: Walk
     device: int | None = None
 
+    def part(self, begin: int, nbytes: int) -> "Place":
+        return Place(self.walk.part(begin, nbytes), self.device)
+
 
 def region_of(array: Array | DeviceArray) -> Region:
     """The whole segment that holds the array, or else just the bytes that it spans."""

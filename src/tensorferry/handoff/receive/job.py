@@ -2,51 +2,95 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError, Unavailable
 from tensorferry.handoff.job import Job
-from tensorferry.handoff.messages import Selection
+from tensorferry.handoff.messages import Key, Selection
 from tensorferry.handoff.receive.coverage import RequestCoverage, Slices
+from tensorferry.handoff.receive.dispatcher import Dispatcher
 from tensorferry.net.reactor import Reactor
 from tensorferry.net.wire import Refusal
 from tensorferry.transfer.memory import Writing
 
+_numbers = itertools.count()
+
 
 class Receive(Job):
-    """It succeeds once its coverage is complete. `layers` has the numbers of each one's shards."""
+    """It succeeds once all of it is in place. `layers` has the numbers of each one's shards.
+
+    At first the dispatcher's `expectation` grants its claims. Once that has been withdrawn, because
+    a sender needs Python or has done something unusual, `coverage` does.
+    """
 
     def __init__(
         self,
         reactor: Reactor,
+        dispatcher: Dispatcher,
+        keys: list[Key],
         selection: Selection,
         layers: dict[int, frozenset[int]],
-        coverage: RequestCoverage,
         writing: Writing,
         on_end: Callable[["Receive"], None],
     ) -> None:
         super().__init__(reactor, selection.request, None)
+        self.number = next(_numbers)
         self.spans = selection.spans
-        self.tables = [span.blocks for span in selection.spans]
         self.positions = selection.positions
         self.digest = selection.digest
         self.layers = layers
-        self.coverage = coverage
+        self.coverage: RequestCoverage | None = None
         self.writing = writing
         self.wanted_by_layer = False
-        self.copies = 0  # How many threads have begun a copy to its blocks, and not finished it.
+        self.copies = 0  # How many threads have begun a submitted copy, and not finished it.
         self.refusal: Refusal | None = None  # What senders are told once it has failed.
+        # By sender, the announcements that the dispatcher took, less those that it has reported.
+        # The first part is added only by `withdraw`.
+        self.unreported: dict[int, int] = {}
+        self._is_withdrawn = False
+        self._dispatcher = dispatcher
         self._on_end = on_end
         self._layer_arrivals: dict[int, Future[bool]] = {}
+        self.expectation = dispatcher.native.expect(self.number, keys, selection, writing.gate)
+
+    @property
+    def is_being_written(self) -> bool:
+        return bool(self.copies) or self.writing.gate.has_writers
+
+    def withdraw(self) -> None:
+        if not self._is_withdrawn:
+            self._is_withdrawn = True
+            for sender, count in self._dispatcher.native.withdraw(self.expectation).items():
+                self.unreported[sender] = self.unreported.get(sender, 0) + count
+            self.started = self.started or self.expectation.started or None
+
+    def advance(self, layer: int | None = None, limit: float | None = 0) -> None:
+        """Wait for the dispatcher to place one layer or all, and catch up. Call it unlocked."""
+        if not self.ended:
+            if limit != 0:
+                self._dispatcher.wait(self.expectation, layer, limit)
+            with self.reactor.lock:
+                self._dispatcher.catch_up()
+
+    def is_in_place(self) -> bool:
+        """Whether the dispatcher has all of it, though Python may not know yet. Needs no lock."""
+        return self._dispatcher.native.has(self.expectation, None)
 
     def arrive(self, claims: Iterable[Slices] = ()) -> None:
         """Record bytes that are in place and verified, and complete whatever they complete."""
-        for each in claims:
-            self.coverage.arrive(each)
-        if self.coverage.complete:
-            self.end()
+        if self.ended:
+            return
+        if coverage := self.coverage:
+            for each in claims:
+                coverage.arrive(each)
+            is_complete = coverage.complete and not any(self.unreported.values())
         else:
+            is_complete = self._nbytes == self.expectation.nbytes
+        if is_complete:
+            self.end()
+        elif self._layer_arrivals:
             self._report_layers()
 
     def layer_arrival(self, layer: int) -> Future[bool]:
@@ -67,12 +111,17 @@ class Receive(Job):
 
     def _report_layers(self) -> None:
         for layer in list(self._layer_arrivals):
-            if self.ended or self.coverage.has(self.layers[layer]):
+            if self.ended or self._has(layer):
                 report = self._layer_arrivals.pop(layer).set_result
                 self.reactor.lock.defer(functools.partial(report, self.refusal is None))
 
+    def _has(self, layer: int) -> bool:
+        if self.coverage and not any(self.unreported.values()):
+            return self.coverage.has(self.layers[layer])
+        return self._dispatcher.native.has(self.expectation, layer)
+
     def _complete_soon(self) -> None:
-        if self.copies:
+        if self.is_being_written:
             # The thread that ended it may be the reactor's, which other requests need meanwhile.
             with contextlib.suppress(Unavailable):
                 return self.reactor.spawn("drain", self.complete_future)
@@ -80,6 +129,7 @@ class Receive(Job):
 
     def _clean_up(self, error: TensorferryError | None) -> None:
         self.writing.gate.begin_close()
+        self.withdraw()
         if error:
             self.writing.abandon()
             if not isinstance(error, LayoutMismatch):

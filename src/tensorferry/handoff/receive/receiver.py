@@ -4,8 +4,7 @@ import functools
 import itertools
 import weakref
 
-import numpy as np
-
+from tensorferry._native import first_outside
 from tensorferry.errors import Aborted, Corrupt, TensorferryError
 from tensorferry.handoff import messages
 from tensorferry.handoff.job import digest_mismatch
@@ -21,6 +20,7 @@ from tensorferry.handoff.messages import (
 )
 from tensorferry.handoff.peer import Reach, Target, send_if_reached
 from tensorferry.handoff.receive.coverage import CrossSections, RequestCoverage
+from tensorferry.handoff.receive.dispatcher import Dispatcher
 from tensorferry.handoff.receive.job import Receive
 from tensorferry.handoff.receive.pending_writes import PendingWrite, PendingWrites
 from tensorferry.handoff.receive.producer import Producer
@@ -29,13 +29,20 @@ from tensorferry.net.reactor import Reactor
 from tensorferry.net.wire import Message, Refusal
 from tensorferry.tensors.shard import UNBOUNDED, Paging, Shard
 from tensorferry.transfer.memory import Writing
+from tensorferry.transfer.regions import Regions
 
 
 class Receiver:
     """Used under the reactor's lock."""
 
-    def __init__(self, reactor: Reactor, shards: list[Shard], tables: int, reach: Reach) -> None:
+    def __init__(
+        self, reactor: Reactor, shards: list[Shard], tables: int, regions: Regions, reach: Reach
+    ) -> None:
+        self.dispatcher = Dispatcher(
+            reactor, shards, tables, regions, self._on_selection, self._on_copied
+        )
         self._reactor = reactor
+        self._is_on_gpu = regions.device is not None
         self._reach = reach
         self._tables = tables
         self._pagings = {shard.table: shard.paging for shard in shards if shard.paging}
@@ -46,6 +53,7 @@ class Receiver:
         }
         self._receives: dict[Key, Receive] = {}  # A fetch has a key for each of its tickets.
         self._senders: dict[Receive, set[Producer]] = {}  # For every live receive.
+        self._numbered: dict[int, Receive] = {}  # While the dispatcher may report on them.
         self._draining: weakref.WeakSet[Receive] = weakref.WeakSet()  # Ended during a copy.
         self._pending: PendingWrites[Producer] = PendingWrites()
         self._fetching: set[bytes] = set()  # The offers of live fetches.
@@ -64,6 +72,7 @@ class Receiver:
         for peer, write in writes:
             self._on_announce(peer, request, *write)
         receive.arrive()  # An empty range is complete already.
+        self.dispatcher.catch_up()
         return receive
 
     def fetch(
@@ -78,6 +87,7 @@ class Receiver:
         receive = self._begin(selection, writing, dict(tickets.items()))
         receive.begin()
         receive.arrive()
+        self.dispatcher.catch_up()  # So that no answer finds the receive paused.
         positions, digest = [(span.start, span.end) for span in selection.spans], selection.digest
         for number, ticket in tickets.items():
             if not receive.ended:
@@ -95,6 +105,7 @@ class Receiver:
 
     def close(self, error: TensorferryError) -> None:
         """Once the caller has released the lock, nothing writes the blocks."""
+        self.dispatcher.catch_up()
         for receive in list(self._senders):
             receive.end(error)
         for receive in self._draining:
@@ -103,7 +114,7 @@ class Receiver:
     def on_message(self, peer: Producer, message: messages.FromSender) -> None:
         match message:
             case Announce(hold, _, layer, fetch):
-                peer.last_selection = selection = _checked_selection(peer, message, self._tables)
+                selection = self._on_selection(peer, message)
                 key = selection.request if fetch is None else fetch
                 self._on_announce(peer, key, hold, selection, layer)
             case messages.Revoke(hold, request):
@@ -115,35 +126,63 @@ class Receiver:
                 self._receives[fetch].end(refusal.error())
 
     def on_lost(self, peer: Producer, error: TensorferryError) -> None:
-        unfinished = peer.unfinished()
+        unfinished, has_taken = peer.unfinished(), self.dispatcher.native.has_taken
         for receive, senders in list(self._senders.items()):
-            if peer not in senders:
+            if not (peer in senders or has_taken(receive.expectation, peer.number)):
                 continue
-            senders.remove(peer)
+            coverage = self._take_over(receive)
+            senders.discard(peer)
             # A rank that has delivered its share is free to go.
             share = peer.supplies[None].at(receive.positions)
-            if receive in unfinished or receive.coverage.lacks_any(share):
+            is_copying = receive in unfinished or receive.unreported.get(peer.number)
+            if is_copying or coverage.lacks_any(share):
                 if self._receives.get(receive.request) is receive:
                     self._abort_request(peer, receive.request, error)
                 else:
                     receive.end(error)
         for request in self._pending.requests_of(peer):
             self._abort_request(peer, request, error)
+        self.dispatcher.senders.pop(peer.number, None)
+        for receive in list(self._numbered.values()):
+            receive.unreported.pop(peer.number, None)
+            self._forget_if_reported(receive)
 
     def _begin(
         self, selection: Selection, writing: Writing, keys: dict[Key, Ticket | None]
     ) -> Receive:
-        coverage = RequestCoverage(self._wanted.at(selection.positions), self._pagings)
         on_end = functools.partial(self._forget, keys)
-        receive = Receive(self._reactor, selection, self._layers, coverage, writing, on_end)
+        receive = Receive(
+            self._reactor, self.dispatcher, list(keys), selection, self._layers, writing, on_end
+        )
         self._senders[receive] = set()
+        self._numbered[receive.number] = receive
+        if self._is_on_gpu:
+            self._take_over(receive)
         for key in keys:
             self._receives[key] = receive
         return receive
 
+    def _take_over(self, receive: Receive) -> RequestCoverage:
+        """Grant its claims here from now on, starting from those that the dispatcher granted."""
+        if receive.coverage is None:
+            receive.withdraw()
+            coverage = RequestCoverage(self._wanted.at(receive.positions), self._pagings)
+            for number, layer, start, end in receive.expectation.claims():
+                peer = self.dispatcher.senders[number]
+                self._senders[receive].add(peer)
+                offered = peer.supplies[layer].at([range(start, end)] * self._tables)
+                coverage.arrive(coverage.claim(offered))
+            receive.coverage = coverage
+        return receive.coverage
+
+    def _forget_if_reported(self, receive: Receive) -> None:
+        if receive.ended and not any(receive.unreported.values()):
+            self._numbered.pop(receive.number, None)
+
     def _forget(self, keys: dict[Key, Ticket | None], receive: Receive) -> None:
         del self._senders[receive]
-        if receive.copies:
+        self._forget_if_reported(receive)
+        if receive.is_being_written:
             self._draining.add(receive)
         for key, ticket in keys.items():
             del self._receives[key]
@@ -156,6 +195,25 @@ class Receiver:
                 self.release(ticket, receive.digest)
             self._unanswered.discard(key)
 
+    def _on_selection(self, peer: Producer, announce: Announce) -> Selection:
+        peer.last_selection = selection = _checked_selection(peer, announce, self._tables)
+        return selection
+
+    def _on_copied(
+        self,
+        peer: Producer,
+        number: int,
+        fetch: int | None,
+        holds: list[tuple[int, int]],
+        whole: bool,
+    ) -> None:
+        receive = self._numbered[number]
+        receive.unreported[peer.number] = receive.unreported.get(peer.number, 0) - len(holds)
+        if fetch is not None:
+            self._unanswered.discard(fetch)
+        peer.finish(receive, holds, whole)
+        self._forget_if_reported(receive)
+
     def _on_announce(
         self, peer: Producer, key: Key, hold: int, selection: Selection, layer: int | None
     ) -> None:
@@ -166,7 +224,13 @@ class Receiver:
             receive.begin()
             self._unanswered.discard(key)
             self._senders[receive].add(peer)
-            if claims := receive.coverage.claim(peer.supplies[layer].at(selection.positions)):
+            take = self.dispatcher.native.take
+            if not receive.coverage and take(
+                receive.expectation, peer.number, hold, selection, layer
+            ):
+                return None
+            offered = peer.supplies[layer].at(selection.positions)
+            if claims := self._take_over(receive).claim(offered):
                 return peer.submit(receive, hold, selection.spans, claims)
             return peer.channel.send(Done([(hold, 0)]))
         if isinstance(key, str):  # A fetch that has ended has released its ticket already.
@@ -224,4 +288,4 @@ def _fits(span: Span, paging: Paging) -> bool:
     blocks, ragged = divmod(len(span.table), 8)
     if ragged or not 0 <= span.start <= span.end <= min(blocks * paging.size, len(UNBOUNDED)):
         return False
-    return not blocks or bool((ids := span.blocks.view(np.uint64))[ids.argmax()] < paging.blocks)
+    return first_outside(span.table, paging.blocks) < 0

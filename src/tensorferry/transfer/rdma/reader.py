@@ -106,7 +106,7 @@ class ReaderEnd(Puller):
             if not window.nbytes or len(window.keys) <= self._rails[-1].number:
                 raise Corrupt("a window is malformed")
             remote = [_table(window.keys[rail.number]) for rail in self._rails]
-            part = Place(destination.walk.part(position, window.nbytes), destination.device)
+            part = destination.part(position, window.nbytes)
             self._read_into(_span(window.address, window.nbytes), remote, part, gate)
             self._staging_wire.send(messages.Taken())
             position += window.nbytes

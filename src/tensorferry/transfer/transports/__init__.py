@@ -8,8 +8,9 @@ from tensorferry.transfer.transports.shm import Shm
 from tensorferry.transfer.transports.tcp import Tcp
 
 
-def transports(rdma: Rdma) -> dict[str, Transport]:
-    return {"cuda-ipc": CudaIpc(), "shm": Shm(), "process": Process(), "rdma": rdma, "tcp": Tcp()}
+def transports(rdma: Rdma, streams: int = 1) -> dict[str, Transport]:
+    tcp = Tcp(streams)
+    return {"cuda-ipc": CudaIpc(), "shm": Shm(), "process": Process(), "rdma": rdma, "tcp": tcp}
 
 
 TRANSPORTS = tuple(transports(Rdma()))

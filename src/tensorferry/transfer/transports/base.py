@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
-from tensorferry._native import Gate, Walk, fence
+from tensorferry._native import Gate, Reader, Walk, fence
 from tensorferry.net.wire import Wire
 from tensorferry.transfer.plan import Pieces, runs
 from tensorferry.transfer.regions import Place, Regions
@@ -69,6 +69,10 @@ class Puller(End):
     notes: Mapping[str, str] = MappingProxyType({})  # Parts of its transport that it cannot use.
     stages = True  # Whether GPU memory, if there is any, passes through the host.
 
+    def native(self) -> Reader | None:
+        """All that it does for a destination in host memory, if that needs no Python."""
+        return None
+
     def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
         """Copy the pieces, writing only through the gate. A later pull sees memory no older.
 
@@ -79,13 +83,13 @@ class Puller(End):
 
     def pull_then(
         self, source: list[Pieces], destination: Place, gate: Gate, words: Words
-    ) -> bytearray:
-        """`pull`, and return the words as they were after it. Junk if the gate has closed."""
+    ) -> list[bytearray]:
+        """`pull`, and return the words as they were after each part. Junk if the gate closed."""
         self.pull(source, destination, gate)
         fence()
         seen = bytearray(8 * len(words.offsets))
         self.pull([words.pieces()], Place(Walk.over([seen])), gate)
-        return seen
+        return [seen]
 
 
 class Transport(Protocol):

@@ -47,8 +47,12 @@ class Process:
 
 class _ProcessPuller(Puller):
     def __init__(self, pid: int, regions: list[PeerRegion]) -> None:
-        self._read = functools.partial(_native.read_process, pid)
+        self._pid = pid
         self._table = region_table((region.address, region.nbytes) for region in regions)
 
+    def native(self) -> _native.Reader:
+        return _native.Reader.of_memory(self._pid, self._table)
+
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
-        windows.fill_from(_native.Walk(self._table, source), destination, gate, self._read)
+        read = functools.partial(_native.read_process, self._pid)
+        windows.fill_from(_native.Walk(self._table, source), destination, gate, read)

@@ -11,7 +11,7 @@ from tensorferry.transfer import windows
 from tensorferry.transfer.plan import Pieces
 from tensorferry.transfer.regions import Place, Regions, region_table
 from tensorferry.transfer.shared_memory import map_peer_segment
-from tensorferry.transfer.transports.base import PeerRegion, Puller, Words, host_memory_obstacle
+from tensorferry.transfer.transports.base import PeerRegion, Puller, host_memory_obstacle
 
 
 class Shm:
@@ -38,20 +38,15 @@ class Shm:
 
 class _ShmPuller(Puller):
     def __init__(self, views: list[Array]) -> None:
-        self._data = [view.data for view in views]
+        self._views = views
         self._table = region_table((address_of(view), view.nbytes) for view in views)
+
+    def native(self) -> _native.Reader:
+        return _native.Reader.of_memory(0, self._table)
 
     def pull(self, source: list[Pieces], destination: Place, gate: _native.Gate) -> None:
         windows.fill_from(_native.Walk(self._table, source), destination, gate, _native.copy)
 
-    def pull_then(
-        self, source: list[Pieces], destination: Place, gate: _native.Gate, words: Words
-    ) -> bytearray:
-        self.pull(source, destination, gate)
-        _native.fence()
-        memory = self._data[words.region]
-        return bytearray().join([memory[offset : offset + 8] for offset in words.offsets])
-
     def close(self) -> None:
         self._table = region_table([])
-        self._data.clear()
+        self._views.clear()

@@ -1,0 +1,108 @@
+// How the Dispatcher completes a receive, and how callers wait for that.
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+#include <utility>
+
+#include "dispatcher.h"
+
+namespace tensorferry {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+constexpr int64_t kMostSpinBytes = 256 << 10;  // A larger copy has better use for the core.
+
+bool is_ready(const Receive& receive, std::optional<size_t> layer) {
+  return receive.withdrawn || receive.failed || !receive.expectation.lacking(layer);
+}
+
+void wake_waiters(Receive& receive) {
+  ++receive.changes;
+  if (receive.waiters) syscall(SYS_futex, &receive.changes, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+}  // namespace
+
+void Dispatcher::finish(Sender& sender, const std::vector<Copy>& batch, bool whole) {
+  if (sender.removed) return;
+  Receive& receive = *batch[0].receive;
+  Event& event = events_.emplace_back(Event{Event::kCopied, sender.number});
+  event.receive = receive.number, event.fetch = batch[0].announce.fetch, event.whole = whole;
+  for (const Copy& copy : batch) {
+    event.holds.emplace_back(copy.announce.hold, copy.nbytes);
+    if (whole) receive.expectation.arrive(*sender.route, copy.parts);
+  }
+  receive.failed |= !whole;
+  const bool ends_waits = is_ready(receive, {});
+  if (ends_waits || receive.wanted_by_layer) wake_waiters(receive);
+  // Another thread would only compete with the waiter for the GIL.
+  needs_signal_ |= !(ends_waits && receive.waiters);
+}
+
+std::map<int64_t, int64_t> Dispatcher::withdraw(Receive& receive) {
+  std::lock_guard lock(mutex_);
+  if (!std::exchange(receive.withdrawn, true))
+    for (const Key& key : receive.keys) receives_.erase(key);
+  wake_waiters(receive);
+  return receive.taken;
+}
+
+bool Dispatcher::has(Receive& receive, std::optional<size_t> layer) {
+  std::lock_guard lock(mutex_);
+  return !receive.expectation.lacking(layer);
+}
+
+bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seconds) {
+  std::unique_lock lock(mutex_);
+  receive.wanted_by_layer |= layer.has_value();
+  const int epoll = epoll_;
+  if (epoll < 0 || receive.expectation.lacking(layer) > kMostSpinBytes)
+    return is_ready(receive, layer);
+  const auto deadline = Clock::now() + Seconds(seconds);
+  ++receive.waiters;
+  // A message that pauses the receive, or any other for Python, must not wait for the deadline.
+  while (!is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline) {
+    const uint32_t seen = receive.changes;
+    lock.unlock();
+    epoll_event ready[16];
+    int count;
+    while ((count = epoll_wait(epoll, ready, std::size(ready), 0)) <= 0 &&
+           receive.changes == seen && Clock::now() < deadline)
+      sched_yield();  // Any thread that has work for this core comes first.
+    while (!lock.try_lock()) sched_yield();
+    for (int n = 0; n < count; ++n) read(ready[n].data.u64);
+  }
+  return end_wait(receive, layer);
+}
+
+bool Dispatcher::sleep(Receive& receive, std::optional<size_t> layer, double seconds) {
+  std::unique_lock lock(mutex_);
+  const auto deadline = Clock::now() + Seconds(std::min(seconds, 86'400.0));
+  ++receive.waiters;
+  for (bool goes_on = true; goes_on && !is_ready(receive, layer); lock.lock()) {
+    const uint32_t seen = receive.changes;
+    lock.unlock();
+    const double left = std::max(0.0, Seconds(deadline - Clock::now()).count());
+    const timespec limit{time_t(left), long((left - time_t(left)) * 1e9)};
+    goes_on =
+        !syscall(SYS_futex, &receive.changes, FUTEX_WAIT_PRIVATE, seen, &limit) || errno == EAGAIN;
+  }
+  return end_wait(receive, layer);
+}
+
+bool Dispatcher::end_wait(Receive& receive, std::optional<size_t> layer) {
+  --receive.waiters;
+  if (is_ready(receive, layer)) return true;
+  signal();
+  return false;
+}
+
+}  // namespace tensorferry
