@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -70,6 +71,11 @@ struct Imported {
   Py_ssize_t* shape() { return axes.data(); }
   Py_ssize_t* strides() { return axes.data() + ndim; }
 
+  bool has_form_of(Imported& other) {
+    return code == other.code && bits == other.bits &&
+           std::equal(shape(), strides(), other.shape(), other.strides());
+  }
+
   nb::object owner;
   char* data;
   int code, bits, ndim;
@@ -84,6 +90,16 @@ nb::object tuple_of(const Py_ssize_t* numbers, int count) {
   for (int i = 0; i < count; ++i)
     PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
   return tuple;
+}
+
+nb::object form_of(Imported& tensor) {
+  nb::object form = nb::steal(PyTuple_New(2 + tensor.ndim));
+  if (!form) throw nb::python_error();
+  for (int i = 0; i < 2 + tensor.ndim; ++i) {
+    Py_ssize_t number = i >= 2 ? tensor.shape()[i - 2] : i ? tensor.bits : tensor.code;
+    PyTuple_SET_ITEM(form.ptr(), i, nb::int_(number).release().ptr());
+  }
+  return form;
 }
 
 int export_buffer(PyObject* self, Py_buffer* view, int flags) {
@@ -156,6 +172,24 @@ nb::object import_torch(nb::handle exporter, nb::handle tensor) {
   }
 }
 
+// Stops at the first that is of another class, or that `import_torch` declines.
+nb::object import_all_torch(nb::handle exporter, nb::handle kind, nb::list tensors) {
+  nb::list imported, forms;
+  Imported* last = nullptr;
+  nb::object form;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    nb::object tensor = tensors[i];
+    nb::object each = tensor.type().is(kind) ? import_torch(exporter, tensor) : nb::none();
+    if (each.is_none()) return each;
+    Imported* found = nb::inst_ptr<Imported>(each);
+    if (!last || !last->has_form_of(*found)) form = form_of(*found);
+    last = found;
+    imported.append(each);
+    forms.append(form);
+  }
+  return nb::make_tuple(imported, forms);
+}
+
 void release(Managed* managed) {
   if (!nb::is_alive()) return;  // A framework may let go after the interpreter has.
   nb::gil_scoped_acquire gil;
@@ -214,9 +248,11 @@ void bind_dlpack(nb::module_& module) {
       .def_ro("contiguous", &Imported::contiguous)
       .def_prop_ro("address", [](Imported& self) { return reinterpret_cast<uintptr_t>(self.data); })
       .def_prop_ro("dtype", [](Imported& self) { return nb::make_tuple(self.code, self.bits); })
+      .def_prop_ro("form", form_of)
       .def_prop_ro("shape", [](Imported& self) { return tuple_of(self.shape(), self.ndim); })
       .def_prop_ro("strides", [](Imported& self) { return tuple_of(self.strides(), self.ndim); });
   module.def("import_torch", import_torch);
+  module.def("import_all_torch", import_all_torch);
   bind_rows(module);
   module.def("make_capsule", make_capsule);
   module.def("make_cuda_capsule", make_cuda_capsule);

@@ -66,6 +66,32 @@ void remap_privately(nb::handle view, int fd, off_t offset) {
   throw std::system_error(error, std::generic_category());
 }
 
+// Some bytes of a buffer that never moves. It costs a fraction of a numpy view.
+struct Slice {
+  Slice(nb::handle memory, int64_t offset, int64_t nbytes, nb::handle keep = {})
+      : memory(nb::borrow(memory)), kept(nb::borrow(keep)), nbytes(nbytes) {
+    Buffer whole(memory);
+    if (!PyBuffer_IsContiguous(&whole, 'C') || offset < 0 || nbytes < 0 ||
+        nbytes > whole.len - offset)
+      throw nb::value_error("its bytes lie outside the buffer");
+    data = static_cast<char*>(whole.buf) + offset;
+    readonly = whole.readonly;
+  }
+
+  nb::object memory, kept;
+  char* data;
+  int64_t nbytes;
+  bool readonly;
+};
+
+int export_slice(PyObject* self, Py_buffer* view, int flags) {
+  const Slice& slice = *nb::inst_ptr<Slice>(self);
+  return PyBuffer_FillInfo(view, self, slice.data, slice.nbytes, slice.readonly, flags);
+}
+
+PyType_Slot slice_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_slice)},
+                             {0, nullptr}};
+
 }  // namespace
 
 void bind_mapping(nb::module_& module) {
@@ -73,6 +99,9 @@ void bind_mapping(nb::module_& module) {
   module.attr("MAP_NORESERVE") = MAP_NORESERVE;
   module.def("map", map, "fd"_a, "nbytes"_a, "protection"_a, "flags"_a, "offset"_a = 0,
              "keep"_a = nb::none());
+  nb::class_<Slice>(module, "Slice", nb::type_slots(slice_slots))
+      .def(nb::init<nb::handle, int64_t, int64_t, nb::handle>())
+      .def(nb::init<nb::handle, int64_t, int64_t>());
   module.def("remap_privately", remap_privately);
   module.def("madvise", [](uintptr_t address, size_t nbytes, int advice) {
     unlocked([&] {

@@ -53,10 +53,11 @@ struct Row {
   std::shared_ptr<Flat> flat;
 };
 
-// Trusts nothing in `axes`.
-std::vector<nb::dlpack::dltensor> locate(Flat& flat, const Buffer& memory, uint8_t code) {
-  std::vector<nb::dlpack::dltensor> rows;
-  int64_t offset = 0, count = flat.axes.size();
+// Calls `found` with each row. Trusts nothing in `axes`.
+template <typename Found>
+void locate(Flat& flat, const Buffer& memory, int64_t offset, uint8_t code, uint8_t bits,
+            Found found) {
+  int64_t count = flat.axes.size();
   flat.strides.resize(count);
   for (int64_t at = 0; at < count;) {
     int64_t ndim = flat.axes[at++], size = 1, extent = 1, nbytes;
@@ -67,19 +68,18 @@ std::vector<nb::dlpack::dltensor> locate(Flat& flat, const Buffer& memory, uint8
       require(length >= 0 && !__builtin_mul_overflow(extent, length ? length : 1, &extent));
       size *= length;
     }
-    require(!__builtin_mul_overflow(size, memory.itemsize, &nbytes) &&
-            nbytes <= memory.len - offset);
-    auto& row = rows.emplace_back();
+    require(!__builtin_mul_overflow(size, bits / 8, &nbytes) && nbytes <= memory.len - offset);
+    nb::dlpack::dltensor row;
     row.data = static_cast<char*>(memory.buf) + offset;
     row.device = {nb::device::cpu::value, 0};
     row.ndim = ndim;
-    row.dtype = element_type(code, 8 * memory.itemsize);
+    row.dtype = element_type(code, bits);
     row.shape = flat.axes.data() + at;
     row.strides = flat.strides.data() + at;
     offset += (nbytes + kAlignment - 1) / kAlignment * kAlignment;
     at += ndim;
+    found(row);
   }
-  return rows;
 }
 
 nb::object make(const Exchange& api, const nb::dlpack::dltensor& found,
@@ -96,15 +96,20 @@ bool is_plain(const Buffer& memory) {
   return !memory.readonly && PyBuffer_IsContiguous(&memory, 'C');
 }
 
-nb::object make_tensor(nb::handle exchange, nb::handle array, uint8_t code) {
+nb::object make_tensor(nb::handle exchange, uint8_t code, uint8_t bits, nb::tuple shape,
+                       size_t offset, nb::handle array) {
   Buffer memory(array);
-  if (!is_plain(memory) || reinterpret_cast<uintptr_t>(memory.buf) % memory.itemsize)
+  require(bits >= 8 && offset <= size_t(memory.len));
+  if (!is_plain(memory) || (reinterpret_cast<uintptr_t>(memory.buf) + offset) % (bits / 8))
     return nb::none();
   auto flat = std::make_shared<Flat>();
   flat->owner = array.inc_ref();
-  flat->axes.resize(1 + memory.ndim, memory.ndim);
-  std::copy_n(memory.shape, memory.ndim, flat->axes.begin() + 1);
-  return make(Exchange::in(exchange), locate(*flat, memory, code).at(0), flat);
+  flat->axes.resize(1 + shape.size(), shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    flat->axes[1 + axis] = nb::cast<int64_t>(shape[axis]);
+  nb::dlpack::dltensor only;
+  locate(*flat, memory, offset, code, bits, [&](const auto& row) { only = row; });
+  return make(Exchange::in(exchange), only, std::move(flat));
 }
 
 nb::list split_rows(nb::handle exchange, nb::handle array, uint8_t code, nb::bytes axes,
@@ -117,7 +122,9 @@ nb::list split_rows(nb::handle exchange, nb::handle array, uint8_t code, nb::byt
   flat->axes.resize(axes.size() / sizeof(int64_t));
   std::copy_n(axes.c_str(), flat->axes.size() * sizeof(int64_t),
               reinterpret_cast<char*>(flat->axes.data()));
-  auto rows = locate(*flat, memory, code);
+  std::vector<nb::dlpack::dltensor> rows;
+  locate(*flat, memory, 0, code, 8 * memory.itemsize,
+         [&](const auto& row) { rows.push_back(row); });
   nb::list tensors;
   for (size_t index : indexes) tensors.append(make(api, rows.at(index), flat));
   return tensors;

@@ -146,12 +146,19 @@ def remap_privately(view: NDArray[Any], fd: int, offset: int, /) -> None:
 
 def madvise(address: int, nbytes: int, advice: int, /) -> None: ...
 
+class Slice:
+    """Bytes of a flat buffer, as a buffer that keeps it and `keep`. ValueError if outside it."""
+
+    def __init__(self, memory: Any, offset: int, nbytes: int, keep: object = ..., /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Imported:
     """A DLPack tensor, whose memory it keeps alive. On the host, it is a buffer for `Walk.over`."""
 
     address: int
     dtype: tuple[int, int]  # DLPack's type code, and bits.
     shape: tuple[int, ...]
+    form: tuple[int, ...]  # The dtype, and then the shape.
     strides: tuple[int, ...]  # In bytes.
     nbytes: int
     contiguous: bool
@@ -166,8 +173,15 @@ def import_torch(exporter: object, tensor: object, /) -> Imported | None:
     It holds the storage, as `hold_storage` does.
     """
 
-def make_tensor(exchange: object, array: NDArray[Any], code: int, /) -> Any:
-    """A view in that framework. None unless the array is writable, contiguous and aligned."""
+def import_all_torch(
+    exporter: object, kind: type, tensors: list[Any], /
+) -> tuple[list[Imported], list[tuple[int, ...]]] | None:
+    """Each as `import_torch` gives it, and its form. None unless all are exactly of that class."""
+
+def make_tensor(
+    exchange: object, code: int, bits: int, shape: tuple[int, ...], offset: int, memory: Any, /
+) -> Any:
+    """A view in that framework. None unless the memory is writable, contiguous and aligned."""
 
 def split_rows(
     exchange: object, flat: NDArray[Any], code: int, axes: bytes, indexes: Sequence[int], /

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 import torch
 
-from tensorferry import _native
+from tensorferry import Queue, _native
 from tensorferry.queue import unpacking
 from tensorferry.tensors.codec import encode
 from tensorferry.tensors.frameworks import from_numpy
 from tests.queue.workers import take
+from tests.store.clients import private_mappings
 from tests.support import FRAMEWORKS, facts, pointer, random_bits
 
 
@@ -81,9 +82,26 @@ def test_a_torch_row_cannot_reach_its_neighbours(queue):
     assert first.untyped_storage().nbytes() == 12
 
 
+def test_torch_rows_of_several_dtypes_keep_them(queue):
+    column = [torch.ones(3), torch.ones(3, dtype=torch.int32), torch.ones(3)]
+    assert_same(through(queue, column)["x"], column)
+
+
+def test_the_packs_of_a_batch_share_a_mapping(embedded, closing):
+    queue = closing(Queue(embedded(capacity="64MiB"), "shared", tasks=["t"]))
+    columns, before = {f: list(torch.rand(4, 20_000)) for f in "abc"}, private_mappings()
+    queue.put(columns)
+    with queue.take("t", list(columns), size=4, timeout=0) as batch:
+        assert private_mappings() == before + 1
+        for row in batch["b"]:
+            row.zero_()
+        assert_same(batch["a"] + batch["c"], columns["a"] + columns["c"])
+        assert_same(queue.get(batch.rows, ["b"])["b"], columns["b"])
+
+
 def test_a_torch_with_no_exchange_api_gets_the_same_rows(queue, monkeypatch):
     monkeypatch.setattr("tensorferry.tensors.frameworks.torch_exchange", lambda: None)
-    monkeypatch.setattr(unpacking, "_exchange_for", lambda _: None)
+    monkeypatch.setattr(unpacking, "exchange_for", lambda _: None)
     column = [torch.rand(shape) for shape in [(2, 3), (), (1, 0, 2), (70,)]]
     assert_same(through(queue, column)["x"], column)
 

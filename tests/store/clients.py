@@ -1,5 +1,6 @@
 """Clients for other processes, and values that show any wrong byte."""
 
+import gc
 import itertools
 import os
 import time
@@ -17,6 +18,13 @@ def patterned(number, nbytes=MIB):
 
 def is_patterned(value, number=None):
     return np.array_equal(value, patterned(value[0] if number is None else number, value.nbytes))
+
+
+def private_mappings():
+    """How many copy-on-write mappings of a store this process has."""
+    gc.collect()  # Those of earlier tests must not go between two counts.
+    with open("/proc/self/maps") as maps:
+        return sum("memfd:tensorferry" in line and " rw-p " in line for line in maps)
 
 
 class Client:

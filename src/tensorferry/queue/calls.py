@@ -3,6 +3,7 @@
 from __future__ import annotations  # Or each nested function would build its types on every call.
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from tensorferry.store.requests import next_id
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Via
 from tensorferry.store.values import Source, check_framework
+from tensorferry.store.windows import Windows
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.codec import Encoded
 from tensorferry.tensors.dtypes import carrier
@@ -206,7 +208,7 @@ def _read(
     sources = [source for source in found if source is not None]
 
     def finish() -> dict[str, list[Any]]:
-        read = _copy_rows if copy else read_rows
+        read = _copy_rows if copy else functools.partial(read_rows, windows=Windows())
         values = {
             number: iter(read(source, positions, framework))
             for (number, positions), source in zip(wanted.items(), sources, strict=True)

@@ -19,17 +19,18 @@ from tensorferry.arguments import refusal
 from tensorferry.queue.protocol import Column
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.codec import Encoded, Pieced, encode
-from tensorferry.tensors.dlpack import NAMES, import_quickly, quick_importer
+from tensorferry.tensors.dlpack import NAMES, import_all, is_plain_torch
 from tensorferry.tensors.dtypes import DTYPES, numpy_name
 from tensorferry.tensors.frameworks import framework_of
 from tensorferry.tensors.kinds import check_storable, is_nested
+from tensorferry.tensors.repeats import all_equal
 
 # A remote reader fetches a whole pack, and a view of one row keeps all of it.
 PACK_ROWS = 128
 PACK_BYTES = 1 << 20
 _ZEROS = [bytes(count) for count in range(ALIGNMENT)]
 _MAX_LENGTH = 1 << 40
-_dtype_of = operator.attrgetter("dtype")
+_dtype_of, _dtype_in_form = operator.attrgetter("dtype"), operator.itemgetter(0, 1)
 
 
 def count_rows(field: str, column: Any) -> int:
@@ -120,27 +121,24 @@ class _Uniform(NamedTuple):
 
 def _uniform(rows: list[Any]) -> _Uniform | None:
     kind: type = type(rows[0])
-    importer = quick_importer(kind)
-    if len(rows) < 2 or not (importer or kind is np.ndarray) or not _same(list(map(type, rows))):
+    if len(rows) < 2 or not (is_plain_torch(kind) or kind is np.ndarray):
         return None
-    if not _same(list(map(_dtype_of, rows))):
+    if found := import_all(rows):
+        dtypes = set(map(_dtype_in_form, found[1]))
+        name = NAMES.get(dtypes.pop())
+        return _Uniform(found[0], "torch", name) if name and not dtypes else None
+    if not all_equal(list(map(type, rows))) or not all_equal(list(map(_dtype_of, rows))):
         return None
-    if not importer:
+    if kind is np.ndarray:
         dtype = numpy_name(rows[0].dtype)
         return _Uniform(rows, "numpy", dtype) if dtype in DTYPES else None
-    if (first := import_quickly(rows[0])) and all(imported := list(map(importer, rows))):
-        return _Uniform(imported, "torch", NAMES[first.dtype])
-    if not _same([row.device for row in rows]):
+    if not all_equal([row.device for row in rows]):
         return None
     for row in rows:
         check_storable(row)
     item = np.empty((), f"V{rows[0].itemsize}")
     outlines = [np.ndarray(row.shape, item.dtype, item, 0, [0] * row.ndim) for row in rows]
     return _Uniform(outlines, "torch", None)
-
-
-def _same(items: list[Any]) -> bool:
-    return items.count(items[0]) == len(items)
 
 
 def _as_lists(rows: list[Any]) -> Iterator[tuple[int, Encoded]]:

@@ -1,6 +1,5 @@
 """Rows out of the packs that `packs` makes."""
 
-import functools
 import itertools
 import math
 import struct
@@ -13,36 +12,33 @@ import numpy as np
 from tensorferry import _native
 from tensorferry.queue.packs import interleave, read_shapes
 from tensorferry.store.values import Source, privately, tensor_maker
+from tensorferry.store.windows import Windows
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.codec import map_frames, outline
-from tensorferry.tensors.dlpack import torch_exchange
-from tensorferry.tensors.dtypes import DTYPES, carrier
-from tensorferry.tensors.frameworks import converter, from_numpy
+from tensorferry.tensors.dtypes import DTYPES
+from tensorferry.tensors.frameworks import exchange_for, from_numpy
 
 _MAP_BYTES = 256 << 10  # Smaller packs are copied for torch: a process has few mappings.
 
 
-def read_rows(source: Source, positions: Sequence[int], framework: str | None) -> list[Any]:
+def read_rows(
+    source: Source, positions: Sequence[int], framework: str | None, windows: Windows | None = None
+) -> list[Any]:
     """Some of a pack's rows."""
-    value, copy = outline(source), False if source.nbytes >= _MAP_BYTES else None
+    value = outline(source)
+    copy, windows = (False, windows) if source.nbytes >= _MAP_BYTES else (None, None)
     if type(value) is list:
-        make_tensor = tensor_maker(source, framework, copy)
+        make_tensor = tensor_maker(source, framework, copy, windows)
         return [map_frames(value[position], make_tensor) for position in positions]
     frame, axes = value if type(value) is tuple else (value, None)
     target = framework or frame.framework
-    if axes and target == "torch" and (exchange := _exchange_for(frame.dtype)) and not _in_worker():
-        flat = frame.view(privately(source, copy))
+    if axes and target == "torch" and (exchange := exchange_for(frame.dtype)) and not _in_worker():
+        flat = frame.view(privately(source, copy, windows))
         return _native.split_rows(exchange, flat, DTYPES[frame.dtype][0], axes, positions)
     via_numpy = target not in ("numpy", "torch")  # The others cannot slice as views.
-    whole = tensor_maker(source, "numpy" if via_numpy else target, copy)(frame)
+    whole = tensor_maker(source, "numpy" if via_numpy else target, copy, windows)(frame)
     rows = _split(whole, axes, positions) if axes else [whole[position] for position in positions]
     return [from_numpy(np.asarray(row), target) for row in rows] if via_numpy else rows
-
-
-@functools.cache
-def _exchange_for(dtype: str) -> object | None:
-    converter("torch")(np.empty(0, carrier(dtype)), dtype)  # TypeError if torch lacks the dtype.
-    return torch_exchange()
 
 
 def _in_worker() -> bool:

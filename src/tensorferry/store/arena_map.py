@@ -27,6 +27,7 @@ from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.shared_memory import Sparse, map_peer_segment, populate
 
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_PRIVATE = mmap.MAP_PRIVATE | _native.MAP_NORESERVE
 _POPULATE_FROM = 1 << 20
 _RETRY_SECONDS = 0.25
 
@@ -76,13 +77,18 @@ class ArenaMap:
 
     def warm(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         """Fill the page tables of reserved space at once, if it lies together."""
-        if (span := max(offsets) - min(offsets)) < sum(sizes):
-            start = min(offsets) - min(offsets) % mmap.PAGESIZE
-            populate(self.writable[start : min(offsets) + span + sizes[-1]], write=True)
+        low, high = min(offsets), max(offsets)
+        if high - low < sum(sizes):
+            populate(self.writable[low - low % mmap.PAGESIZE : high + sizes[-1]], write=True)
 
     def map_privately(self, pin: _native.Pin) -> Array:
         """A copy-on-write view of the value, which keeps it pinned."""
-        return self._map(pin, mmap.MAP_PRIVATE | _native.MAP_NORESERVE)
+        return self._map(pin, _PRIVATE)
+
+    def map_window(self, offset: int, nbytes: int) -> Array:
+        """A copy-on-write view of the arena that pins nothing. It stops at the arena's end."""
+        nbytes = min(nbytes, len(self.writable) - offset)
+        return _native.map(self._arena_fd, nbytes, _READ_WRITE, _PRIVATE, offset)
 
     def map_draft(self, pin: _native.Pin) -> Array:
         """A view that writes to reserved space, until `seal` is called."""

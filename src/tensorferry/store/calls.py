@@ -16,9 +16,9 @@ from tensorferry.store.protocol import check_key, check_keys
 from tensorferry.store.requests import next_id, releasing
 from tensorferry.store.session import Session
 from tensorferry.store.steps import MAY_WAIT, Copy, Steps, Stream
-from tensorferry.store.values import Source, check_framework, unpack
+from tensorferry.store.values import Source, check_framework, unpack, unpack_all
 from tensorferry.tensors.aligned import aligned_empty
-from tensorferry.tensors.codec import encode
+from tensorferry.tensors.codec import encode, encode_all
 from tensorferry.tensors.dtypes import Array, carrier
 
 _T = TypeVar("_T")
@@ -37,7 +37,7 @@ def mset(
     keys, ttl, values = check_keys(keys), seconds("ttl", ttl), list(values)
     if len(values) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but {len(values)} values.")
-    return write(session, keys, list(map(encode, values)), ttl, bool(cache), stream)
+    return write(session, keys, encode_all(values), ttl, bool(cache), stream)
 
 
 def set(
@@ -79,16 +79,13 @@ def mget(
     sources, _ = yield from fetch(session, keys, seconds("timeout", timeout), default is ...)
 
     def unpacked() -> list[Any]:
-        return [default if s is None else unpack(s, framework, copy) for s in sources]
+        return unpack_all(sources, default, framework, copy)
 
     if out is None:
         results: list[Any] = yield Copy(unpacked, _bytes_to_copy(sources, framework, copy))
         return results
     destinations = Destinations()
-    results = [
-        default if source is None else destinations.match(source, into, f"out for {key!r}")
-        for key, source, into in zip(keys, sources, out, strict=True)
-    ]
+    results = destinations.match_all(keys, sources, list(out), default)
     on_gpu = destinations.follow(stream)
     yield Copy(destinations.fill, MAY_WAIT if on_gpu else _bytes_to_copy(sources, out))
     return results

@@ -41,7 +41,8 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, description: bytes, nbytes: int) -> Form:
-        (header, *_), total = codec.encode((description, np.broadcast_to(np.uint8(0), nbytes)))
+        encoded = codec.encode((description, np.broadcast_to(np.uint8(0), nbytes)))
+        header, total = encoded.parts[0], encoded.nbytes
         assert isinstance(header, bytes)
         return cls(description, nbytes, header, total)
 

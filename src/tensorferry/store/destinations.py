@@ -14,9 +14,10 @@ from tensorferry.tensors import accelerators, codec
 from tensorferry.tensors.autograd import VersionCounters, torch_incrementer
 from tensorferry.tensors.bits import writable_bits
 from tensorferry.tensors.device import DeviceArray, start_of
-from tensorferry.tensors.dlpack import NAMES, OtherAccelerator, import_quickly
+from tensorferry.tensors.dlpack import OtherAccelerator, import_all, import_quickly
 from tensorferry.tensors.dtypes import Array, dtype_name, numpy_name
 from tensorferry.tensors.frameworks import converter, framework_of
+from tensorferry.tensors.repeats import map_repeats
 from tensorferry.tensors.shard import Shard
 from tensorferry.transfer.plan import Plan
 from tensorferry.transfer.planner import Planner
@@ -31,7 +32,7 @@ class Destinations:
     """
 
     def __init__(self) -> None:
-        self._sources: list[Array] = []
+        self._sources: list[Array | _native.Slice] = []
         self._destinations: list[Array | _native.Imported] = []
         self._on_gpu: list[tuple[DeviceArray, Array]] = []
         self._strided: list[tuple[Array | DeviceArray, Array]] = []  # On the host or a GPU.
@@ -41,9 +42,18 @@ class Destinations:
         self._plain_torch: list[Any] = []
         self._checked: list[Any] = []
 
-    def match(self, source: Source, out: Any, name: str) -> Any:
-        """The value as it will be once filled: with the tensors of `out` in place of its own."""
-        return self._match(codec.outline(source), out, source, name)
+    def match_all(
+        self, keys: list[str], sources: list[Source | None], outs: list[Any], default: Any
+    ) -> list[Any]:
+        """The values as they will be once filled: with the tensors of `outs` for their own."""
+        if len(outs) > 1 and self._add_torch_batch(sources, outs):
+            return outs
+        return [
+            default
+            if source is None
+            else self._match(codec.outline(source), out, source, f"out for {key!r}")
+            for key, source, out in zip(keys, sources, outs, strict=True)
+        ]
 
     def follow(self, stream: object) -> bool:
         """Call it on the caller's thread, once all are matched. Whether any is on a CUDA GPU."""
@@ -68,6 +78,20 @@ class Destinations:
         walks = _native.Walk.over(self._sources), _native.Walk.over(self._destinations)
         _native.copy(*walks, _native.Gate())
 
+    def _add_torch_batch(self, sources: list[Source | None], outs: list[Any]) -> bool:
+        """Adds all if each plainly fits a value that is one tensor, and else adds none."""
+        pins = [source for source in sources if type(source) is _native.Pin]
+        if len(pins) < len(outs) or not (found := import_all(outs)):
+            return False
+        tensors, forms = found
+        frames = list(filter(None, map_repeats(codec.lone_tensor, [pin.start for pin in pins])))
+        if forms != [frame.form for frame in frames] or not all(t.contiguous for t in tensors):
+            return False
+        self._sources += [frame.bytes_in(pin) for frame, pin in zip(frames, pins, strict=True)]
+        self._destinations += tensors
+        self._plain_torch += outs
+        return True
+
     def _match(self, stored: Any, out: Any, source: Source, path: str) -> Any:
         if type(stored) is codec.Frame:
             if (plain := _plainly_fits(stored, out)) is None:
@@ -75,7 +99,7 @@ class Destinations:
                 return out
             if plain is not out:
                 self._plain_torch.append(out)
-            self._sources.append(stored.view(source))
+            self._sources.append(stored.bytes_in(source))
             self._destinations.append(plain)
             return out
         if isinstance(stored, dict) and isinstance(out, dict):
@@ -147,14 +171,11 @@ def _has_tensor(value: Any) -> bool:
 
 def _plainly_fits(frame: codec.Frame, out: Any) -> Array | _native.Imported | None:
     """Its memory, if it is the usual thing: contiguous, on the host and of the right form."""
-    memory: Array | _native.Imported
-    if type(out) is np.ndarray and out.flags.carray:
-        memory, dtype = out, numpy_name(out.dtype)
-    elif (imported := import_quickly(out)) and imported.contiguous:
-        memory, dtype = imported, NAMES[imported.dtype]
-    else:
-        return None
-    return memory if dtype == frame.dtype and [*memory.shape] == frame.shape else None
+    if type(out) is np.ndarray:
+        fits = numpy_name(out.dtype) == frame.dtype and [*out.shape] == frame.shape
+        return out if fits and out.flags.carray else None
+    imported = import_quickly(out)
+    return imported if imported and imported.form == frame.form and imported.contiguous else None
 
 
 def _checked(frame: codec.Frame, out: Any, path: str) -> Array | DeviceArray | None:

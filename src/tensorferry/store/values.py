@@ -1,17 +1,20 @@
 """From a stored value's bytes to what the caller gets: views, private mappings or copies."""
 
 import functools
-import math
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _native
+from tensorferry.store.windows import Windows
 from tensorferry.tensors import codec
 from tensorferry.tensors.aligned import aligned_empty
-from tensorferry.tensors.dtypes import Array, DType, carrier, itemsize, numpy_dtype
-from tensorferry.tensors.frameworks import converter
+from tensorferry.tensors.dtypes import DTYPES, Array, carrier, numpy_dtype
+from tensorferry.tensors.frameworks import converter, exchange_for
+from tensorferry.tensors.repeats import map_repeats
 
 # Up to this size, copying a value is quicker than faulting in a private mapping of it.
 _COPY_BYTES = 4 << 20
@@ -20,8 +23,9 @@ _BYTE = carrier("uint8")
 
 # A pin on the node's memory, or the private bytes that a remote read fetched.
 Source = _native.Pin | Array
-# Shape, dtype, where its bytes start and end, and what converts it unless it is for numpy.
-_Form = tuple[list[int], DType, int, int, Callable[[Array], Any] | None]
+_Private = Array | _native.Slice
+# Where a tensor's bytes end, what makes it from its value's memory, and whether it can be written.
+_Form = tuple[int, Callable[[Any], Any], bool]
 
 
 def check_framework(framework: str | None) -> str | None:
@@ -30,23 +34,58 @@ def check_framework(framework: str | None) -> str | None:
     return framework
 
 
-def unpack(source: Source, framework: str | None, copy: bool | None) -> Any:
+def unpack(
+    source: Source, framework: str | None, copy: bool | None, windows: Windows | None = None
+) -> Any:
     """Nothing done to the result can change the store."""
     if type(source) is _native.Pin and (lone := _lone_form(source.start, framework)):
-        shape, dtype, offset, end, convert = lone
+        end, make, is_writable = lone
         if end <= source.nbytes:
-            memory: Any = privately(source, copy) if convert or copy else source
-            array = np.ndarray(shape, dtype, memory, offset)
-            return convert(array) if convert else array
+            return make(privately(source, copy, windows) if is_writable or copy else source)
     check_framework(framework)  # A wrong name is an error even for a value with no tensors.
-    return codec.decode(source, tensor_maker(source, framework, copy))
+    return codec.decode(source, tensor_maker(source, framework, copy, windows))
+
+
+def unpack_all(
+    sources: list[Source | None], default: Any, framework: str | None, copy: bool | None
+) -> list[Any]:
+    """A batch is copied or mapped by its whole size, as one value is."""
+    pins, windows = [source for source in sources if type(source) is _native.Pin], None
+    if len(pins) > 1 and _should_map(sum(sizes := [pin.nbytes for pin in pins]), copy):
+        windows = Windows()
+        if len(pins) == len(sources) and (
+            tensors := _lone_tensors(pins, sizes, framework, copy, windows)
+        ):
+            return tensors
+    return [default if s is None else unpack(s, framework, copy, windows) for s in sources]
+
+
+def _lone_tensors(
+    pins: list[_native.Pin],
+    sizes: list[int],
+    framework: str | None,
+    copy: bool | None,
+    windows: Windows,
+) -> list[Any] | None:
+    """What `unpack` gives for each, at half of its cost. None unless each is one whole tensor."""
+    forms = map_repeats(lambda start: _lone_form(start, framework), [pin.start for pin in pins])
+    if not all(forms):
+        return None
+    ends, makers, writable = zip(*forms, strict=True)
+    if not all(map(operator.le, ends, sizes)):
+        return None
+    views = iter(windows.views(itertools.compress(pins, writable)))
+    return [
+        make((next(views) or privately(pin, copy)) if is_writable else pin)
+        for pin, make, is_writable in zip(pins, makers, writable, strict=True)
+    ]
 
 
 def tensor_maker(
-    source: Source, framework: str | None, copy: bool | None
+    source: Source, framework: str | None, copy: bool | None, windows: Windows | None = None
 ) -> Callable[[codec.Frame], Any]:
     """What gives each of the value's tensors. They share any mapping or copy that it needs."""
-    private: Array | None = None
+    private: _Private | None = None
 
     def make_tensor(frame: codec.Frame) -> Any:
         nonlocal private
@@ -57,7 +96,7 @@ def tensor_maker(
                 array.flags.writeable = False
         else:
             if private is None:
-                private = privately(source, copy)
+                private = privately(source, copy, windows)
             array = frame.view(private)
         return converter(target)(array, frame.dtype)
 
@@ -70,19 +109,30 @@ def _lone_form(start: bytes, framework: str | None) -> _Form | None:
     if (frame := codec.lone_tensor(start)) is None:
         return None
     target, name = frame.framework if framework is None else framework, frame.dtype
-    end = frame.offset + math.prod(frame.shape) * itemsize(name)
+    shape, offset, end = tuple(frame.shape), frame.offset, frame.offset + frame.nbytes
     if target == "numpy":
-        return frame.shape, numpy_dtype(name), frame.offset, end, None
+        dtype = numpy_dtype(name)
+        return end, lambda memory: np.ndarray(shape, dtype, memory, offset), False
+    if target == "torch" and (exchange := exchange_for(name)):
+        # It never declines: the memory is writable, and a value starts at a multiple of 64.
+        make = functools.partial(_native.make_tensor, exchange, *DTYPES[name], shape, offset)
+        return end, make, True
     convert = converter(target)
-    return frame.shape, carrier(name), frame.offset, end, lambda array: convert(array, name)
+    return end, lambda memory: convert(frame.view(memory), name), True
 
 
-def privately(source: Source, copy: bool | None) -> Array:
+def _should_map(nbytes: int, copy: bool | None) -> bool:
+    return copy is False or (copy is None and nbytes > _COPY_BYTES)
+
+
+def privately(source: Source, copy: bool | None, windows: Windows | None = None) -> _Private:
     """The value's bytes, where a write to them stays in this process."""
     if not isinstance(source, _native.Pin):
         return source
+    if windows and (view := windows.views([source])[0]):
+        return view
     nbytes = source.nbytes
-    if copy is False or (copy is None and nbytes > _COPY_BYTES):
+    if _should_map(nbytes, copy):
         mapping: Array = source.owner.map_privately(source)
         return mapping
     memory = aligned_empty((nbytes,), _BYTE)

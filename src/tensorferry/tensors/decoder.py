@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tensorferry._native import Pin, Slice
 from tensorferry.errors import Corrupt
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, itemsize, numpy_dtype
@@ -52,6 +53,14 @@ class Frame(msgspec.Struct, gc=False):
     dtype: str
     shape: list[int]
     framework: str
+    nbytes: int
+    form: tuple[int, ...]  # As an imported tensor's.
+
+    def bytes_in(self, memory: Any) -> Slice:
+        try:
+            return Slice(memory, self.offset, self.nbytes)
+        except ValueError as error:
+            raise _malformed(error) from None
 
     def view(self, memory: Any) -> Array:
         """Its bits, in the value's memory or a copy of that."""
@@ -68,6 +77,8 @@ def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
 
 def outline(memory: Any) -> Any:
     """The value in a buffer, with a Frame for each tensor."""
+    if type(memory) is Pin:
+        return lone_tensor(memory.start) or _parse(memoryview(memory))
     view = memoryview(memory)
     is_lone = view[PREFIX.size : PREFIX.size + 2] == _TENSOR_NODE
     return (is_lone and lone_tensor(view[:ALIGNMENT].tobytes())) or _parse(view)
@@ -158,7 +169,8 @@ class _Decoder:
         # numpy checks that a view fits its buffer, but with a sum that can overflow.
         if offset % ALIGNMENT or (offset + extent) >> 62:
             raise ValueError("a tensor is misplaced, or its size overflows")
-        return Frame(self._data + offset, dtype, shape, framework)
+        nbytes, form = extent if all(shape) else 0, (*DTYPES[dtype], *shape)
+        return Frame(self._data + offset, dtype, shape, framework, nbytes, form)
 
     def _bytes(self, offset: int, nbytes: int) -> bytes:
         start, self._room = self._data + offset, self._room - nbytes

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -57,23 +56,30 @@ def torch_exchange() -> object | None:
 
 
 @functools.lru_cache(maxsize=256)
-def quick_importer(kind: type) -> Callable[[Any], _native.Imported | None] | None:
-    """Imports torch's own classes only: a subclass's memory need not hold its values.
-
-    The importer gives None for a tensor that is not just its values in host memory.
-    """
+def _exporter(kind: type) -> object | None:
+    """For torch's own classes only: a subclass's memory need not hold its values."""
     torch = sys.modules.get("torch")
     if torch and kind.__module__.startswith("torch") and kind in (torch.Tensor, torch.nn.Parameter):
-        exporter = torch_exchange() or torch.utils.dlpack.to_dlpack
-        return functools.partial(_native.import_torch, exporter)
+        return torch_exchange() or torch.utils.dlpack.to_dlpack
     return None
+
+
+def is_plain_torch(kind: type) -> bool:
+    return _exporter(kind) is not None
 
 
 def import_quickly(tensor: Any) -> _native.Imported | None:
     """A torch tensor in host memory, with a dtype of the table; or else None."""
     kind: type = type(tensor)
-    imported = importer(tensor) if (importer := quick_importer(kind)) else None
+    imported = _native.import_torch(exporter, tensor) if (exporter := _exporter(kind)) else None
     return imported if imported and imported.dtype in NAMES else None
+
+
+def import_all(tensors: list[Any]) -> tuple[list[_native.Imported], list[tuple[int, ...]]] | None:
+    """Torch tensors of one class in host memory, and their forms, with any dtype; or else None."""
+    kind: type = type(tensors[0]) if tensors else object
+    exporter = _exporter(kind)
+    return _native.import_all_torch(exporter, kind, tensors) if exporter else None
 
 
 def host_array(tensor: _native.Imported) -> tuple[Array, str]:

@@ -11,7 +11,7 @@ from tensorferry import _native
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.bits import Bits, storable_bits
 from tensorferry.tensors.device import DeviceArray
-from tensorferry.tensors.dlpack import NAMES, import_quickly
+from tensorferry.tensors.dlpack import NAMES, import_all, import_quickly
 from tensorferry.tensors.dtypes import Array, itemsize
 from tensorferry.tensors.format import (
     BIG_INT,
@@ -27,6 +27,7 @@ from tensorferry.tensors.format import (
     TEXT,
 )
 from tensorferry.tensors.frameworks import framework_of
+from tensorferry.tensors.repeats import map_repeats
 
 MAX_CONTAINERS = 1 << 20
 
@@ -52,7 +53,7 @@ class Pieced(NamedTuple):
     framework: str
 
 
-class Encoded(NamedTuple):
+class Encoded(msgspec.Struct, gc=False):
     """The value is its parts end to end. Tensors are the caller's own memory, with any strides."""
 
     parts: list[Part]
@@ -63,12 +64,22 @@ def encode(value: Any) -> Encoded:
     """A single numpy or torch tensor takes a fast path, with a cached header."""
     if type(value) is np.ndarray and value.dtype.isnative:
         header, padding, nbytes = _numpy_form(value.shape, value.dtype)
-    elif imported := import_quickly(value):
-        value = imported
-        header, padding, nbytes = _torch_form(value.shape, value.dtype)
+    elif (imported := import_quickly(value)) and (form := _torch_form(imported.form)):
+        value, (header, padding, nbytes) = imported, form
     else:
         return _encode(value)
     return Encoded([header, value, padding], nbytes)
+
+
+def encode_all(values: list[Any]) -> list[Encoded]:
+    """A batch of torch tensors is imported in one call."""
+    if found := import_all(values):
+        tensors, forms = found
+        pairs = zip(tensors, map_repeats(_torch_form, forms), strict=True)
+        encoded = [Encoded([form[0], tensor, form[1]], form[2]) for tensor, form in pairs if form]
+        if len(encoded) == len(values):
+            return encoded
+    return list(map(encode, values))
 
 
 def _encode(value: Any) -> Encoded:
@@ -87,14 +98,17 @@ def blank_header(blank: Blank) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _numpy_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int]:
-    (header, _, padding), nbytes = _encode(np.broadcast_to(np.empty((), dtype), shape))
-    return header, padding, nbytes
+    encoded = _encode(np.broadcast_to(np.empty((), dtype), shape))
+    header, _, padding = encoded.parts
+    return header, padding, encoded.nbytes
 
 
 @functools.lru_cache(maxsize=1024)
-def _torch_form(shape: tuple[int, ...], dtype: tuple[int, int]) -> tuple[Part, Part, int]:
-    header = blank_header(Blank(shape, NAMES[dtype], "torch"))
-    nbytes = math.prod(shape) * itemsize(NAMES[dtype])
+def _torch_form(form: tuple[int, ...]) -> tuple[Part, Part, int] | None:
+    if (dtype := NAMES.get((form[0], form[1]))) is None:
+        return None
+    header = blank_header(Blank(form[2:], dtype, "torch"))
+    nbytes = math.prod(form[2:]) * itemsize(dtype)
     padding = _PADDING[-nbytes % ALIGNMENT]
     return header, padding, len(header) + nbytes + len(padding)
 

@@ -59,6 +59,13 @@ def converter(framework: str) -> Callable[[Array, str], Any]:
         raise Unavailable(f"framework={framework!r} needs that package: {error}.") from error
 
 
+@functools.cache
+def exchange_for(dtype: str) -> object | None:
+    """torch's C exchange API, if it has one. TypeError if it lacks the dtype."""
+    converter("torch")(np.empty(0, carrier(dtype)), dtype)
+    return torch_exchange()
+
+
 def from_device(buffer: object, dtype: str, framework: str) -> Any:
     """A view, in torch, JAX or Paddle, of GPU memory that speaks DLPack."""
     converter(framework)(np.empty(0, carrier(dtype)), dtype)  # TypeError if it lacks the dtype.
@@ -95,8 +102,11 @@ def _to_numpy(_: Any, array: Array, dtype: str) -> Array:
 def _to_torch(torch: Any, array: Array, dtype: str) -> Any:
     if not hasattr(torch, dtype):
         raise lacks("torch", dtype)
-    code, exchange = DTYPES[dtype][0], torch_exchange()
-    if exchange and (tensor := make_tensor(exchange, array, code)) is not None:
+    (code, bits), exchange = DTYPES[dtype], torch_exchange()
+    if (
+        exchange
+        and (tensor := make_tensor(exchange, code, bits, array.shape, 0, array)) is not None
+    ):
         return tensor
     # A negative stride would abort the process.
     plain = array.flags.c_contiguous or all(

@@ -128,11 +128,15 @@ class Ledger:
         labels = [row.group.label if row.group else None for row in rows]
         places = Places(ids, labels, [[] for _ in fields], [[] for _ in fields])
         for cells, run in _runs(rows):
+            is_range = run == list(range(run[0], run[0] + len(run)))
             for field, packs, positions in zip(fields, places.packs, places.positions, strict=True):
                 if (cell := cells.get(field)) is None:
                     raise Missing(f"Row {run[0]} has no field {field!r} yet.")
                 packs += [cell.pack.number] * len(run)
-                positions += map(cell.position(0).__add__, run)
+                if is_range:
+                    positions += range(first := cell.position(run[0]), first + len(run))
+                else:
+                    positions += map(cell.position(0).__add__, run)
         return places
 
     def hand_out(self, task: Task, rows: list[Row]) -> None:
