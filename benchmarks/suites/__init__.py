@@ -8,6 +8,8 @@ SUITES = {
     "kv-10x": ("kv:tenfold", 3),
     "kv-hybrid": ("hybrid:usual", 25),
     "resharding": ("kv:resharding", 21),
+    "busy": ("busy:usual", 9),
+    "flows": ("flows:capped", 5),
     "prefix": ("prefix:copies", 15),
     "rdma": ("rdma:planning", 11),
     "store": ("store:usual", 11),

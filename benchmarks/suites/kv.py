@@ -16,6 +16,7 @@ from tests.net import certificates
 JOB, UNPREPARED = "hand-off", "hand-off, unprepared"
 TRANSPORTS = "shm", "process", "tcp"
 KV = WORKLOADS["KV"]
+SMALLEST = Workload(KVLayout(1, 8, 16, 16, "bfloat16"), 1, 1024)
 SWEEP_BYTES = 64 << 20
 # Other numbers of lanes, and writing in place of reading, are no faster.
 MOONCAKE_TCP = {
@@ -27,14 +28,18 @@ MOONCAKE_TCP = {
 
 
 class Ours(Contender):
-    def __init__(self, work, transport, *, calls=1, tp=(1, 1), jobs=(JOB,), tls=False):
+    def __init__(self, work, transport, *, calls=1, tp=(1, 1), jobs=(JOB,), tls=False, env=()):
         super().__init__(*jobs)
         self.arguments, self.calls, self.tls = (work, transport, tp), calls, tls
+        self.env = dict(env)
 
     def start(self):
         files = certificates.make(self.folder(), "bench") if self.tls else ("", "")
-        with mock.patch.dict(os.environ, zip((CERT, KEY), files, strict=True)):
-            self.handoff = self.enter_context(Handoff(*self.arguments))
+        with mock.patch.dict(os.environ, zip((CERT, KEY), files, strict=True), **self.env):
+            self.handoff = self.open()
+
+    def open(self):
+        return self.enter_context(Handoff(*self.arguments))
 
     def run(self, job):
         return [self.handoff.run(layerwise=job == "layer by layer") for _ in range(self.calls)]
@@ -137,16 +142,19 @@ def usual(rounds):
 
 
 def latency(rounds):
-    work = Workload(KVLayout(1, 8, 16, 16, "bfloat16"), 1, 1024)
-    yield from compare("2 x 4 KiB", work, contenders(work, calls=200), rounds)
+    yield from compare("2 x 4 KiB", SMALLEST, contenders(SMALLEST, calls=200), rounds)
+
+
+def of_pieces(kib):
+    count = SWEEP_BYTES // (kib << 10)
+    layers = min(32, count // 16)  # A block table has at least 8 entries to scatter.
+    blocks = count // (2 * layers)
+    return Workload(KVLayout(layers, 8, 4 * kib, 16, "bfloat16"), blocks, 2 * blocks)
 
 
 def pieces(rounds):
     for kib in (1, 4, 16, 64, 256, 1024):
-        count = SWEEP_BYTES // (kib << 10)
-        layers = min(32, count // 16)  # A block table has at least 8 entries to scatter.
-        blocks = count // (2 * layers)
-        work = Workload(KVLayout(layers, 8, 4 * kib, 16, "bfloat16"), blocks, 2 * blocks)
+        work = of_pieces(kib)
         yield from compare(f"{kib} KiB pieces", work, contenders(work), rounds)
 
 

@@ -90,7 +90,8 @@ void bind_dispatcher(nb::module_& module) {
 
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def("__init__", make)
-      .def("open", &Dispatcher::open)
+      .def("open", [](Dispatcher& self, int senders, int sleep, int outer,
+                      int inner) { self.open({senders, sleep, outer, inner}); })
       .def("run", [](Dispatcher& self) { unlocked([&] { self.run(); }); })
       .def("close", &Dispatcher::close)
       .def("events", events)

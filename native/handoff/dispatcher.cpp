@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kStop = -1;                   // In place of a sender's number.
 constexpr size_t kMostReportedBytes = 1 << 20;  // Beyond this, a sender waits for Python.
 
-void control(int epoll, int operation, int socket, int64_t number) {
-  epoll_event event{EPOLLIN, {}};
+void control(int epoll, int operation, int socket, int64_t number, bool reads = true) {
+  epoll_event event{reads ? EPOLLIN : 0u, {}};
   event.data.u64 = number;
   if (epoll_ctl(epoll, operation, socket, &event))
     throw std::system_error(errno, std::generic_category());
@@ -25,29 +25,36 @@ Dispatcher::Dispatcher(std::vector<Span> regions, std::vector<Layer> layers)
     : regions_(std::move(regions)),
       layers_(std::make_shared<std::vector<Layer>>(std::move(layers))) {}
 
-void Dispatcher::open(int epoll, int outer, int inner) {
-  control(epoll, EPOLL_CTL_ADD, inner, kStop);
+void Dispatcher::open(Descriptors fds) {
+  control(fds.sleep, EPOLL_CTL_ADD, fds.inner, kStop);
+  control(fds.sleep, EPOLL_CTL_ADD, fds.senders, 0);
   std::lock_guard lock(mutex_);
-  epoll_ = epoll, outer_ = outer, inner_ = inner;
+  fds_ = fds;
 }
 
 void Dispatcher::run() {
   std::unique_lock lock(mutex_);
-  for (int epoll; (epoll = epoll_) >= 0; signal()) {
+  for (const Descriptors fds = fds_;; signal()) {
     lock.unlock();
     epoll_event ready[16];
-    const int count = epoll_wait(epoll, ready, std::size(ready), -1);
-    lock.lock();
-    for (int n = 0; n < count; ++n) {
+    for (int n = epoll_wait(fds.sleep, ready, 2, -1); n-- > 0;)
       if (int64_t(ready[n].data.u64) == kStop) return;
-      read(ready[n].data.u64);
-    }
+    const int count = epoll_wait(fds.senders, ready, std::size(ready), 0);
+    lock.lock();
+    for (int n = 0; n < count; ++n) read(ready[n].data.u64);
   }
 }
 
 void Dispatcher::close() {
   std::lock_guard lock(mutex_);
-  epoll_ = outer_ = inner_ = -1;
+  fds_ = {};
+}
+
+// Waking the dispatcher's thread would cost a sender more than the rest of a small hand-off.
+void Dispatcher::count_spinners(int change) {
+  const bool had_any = spinners_;
+  if (bool(spinners_ += change) != had_any)
+    control(fds_.sleep, EPOLL_CTL_MOD, fds_.senders, 0, had_any);
 }
 
 std::vector<Event> Dispatcher::events() {
@@ -58,7 +65,7 @@ std::vector<Event> Dispatcher::events() {
     start_copies(*sender);
   }
   char byte;
-  if (std::exchange(signalled_, false)) recv(outer_, &byte, 1, MSG_DONTWAIT);
+  if (std::exchange(signalled_, false)) recv(fds_.outer, &byte, 1, MSG_DONTWAIT);
   needs_signal_ = false;
   if (events_.empty())
     for (const Handle& receive : std::exchange(paused_, {})) receive->paused = false;
@@ -116,8 +123,8 @@ bool Dispatcher::has_taken(Receive& receive, int64_t sender) {
 }
 
 void Dispatcher::watch(Sender& sender, bool wanted) {
-  if (wanted == sender.watched || epoll_ < 0) return;
-  control(epoll_, wanted ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, sender.socket, sender.number);
+  if (wanted == sender.watched || fds_.senders < 0) return;
+  control(fds_.senders, wanted ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, sender.socket, sender.number);
   sender.watched = wanted;
 }
 
@@ -199,8 +206,8 @@ void Dispatcher::pause(const Handle& receive) {
 }
 
 void Dispatcher::signal() {
-  if (needs_signal_ && !signalled_ && inner_ >= 0)
-    signalled_ = send(inner_, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
+  if (needs_signal_ && !signalled_ && fds_.inner >= 0)
+    signalled_ = send(fds_.inner, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
 }
 
 }  // namespace tensorferry

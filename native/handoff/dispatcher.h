@@ -56,9 +56,14 @@ class Dispatcher {
 
   Dispatcher(std::vector<Span> regions, std::vector<Layer> layers);
 
-  // Call it once, before any sender is added. `outer` and `inner` are the ends of a socket pair.
-  // The outer is readable while there are events, and shutting it down ends `run`.
-  void open(int epoll, int outer, int inner);
+  struct Descriptors {
+    int senders = -1;  // An epoll of their sockets.
+    int sleep = -1;    // An epoll for `run`, which has that one except while a caller spins.
+    // A socket pair. The outer is readable while there are events. Shutting it down ends `run`.
+    int outer = -1, inner = -1;
+  };
+
+  void open(Descriptors descriptors);  // Once, before any sender is added.
   void run();
   // After this and the end of `run`, no descriptor is used. No thread may be in `spin`.
   void close();
@@ -109,6 +114,7 @@ class Dispatcher {
 
   // These need the mutex.
   void watch(Sender& sender, bool wanted);
+  void count_spinners(int change);
   void read(int64_t sender);
   void handle(Sender& sender, std::string_view frame);
   bool claim(const Handle& receive, Sender& sender, const Announce& announce);
@@ -124,7 +130,8 @@ class Dispatcher {
   const std::vector<Span> regions_;
   const std::shared_ptr<const std::vector<Layer>> layers_;
   std::mutex mutex_;
-  int epoll_ = -1, outer_ = -1, inner_ = -1;
+  Descriptors fds_;
+  int spinners_ = 0;
   std::map<int64_t, std::shared_ptr<Sender>> senders_;
   std::map<Key, Handle> receives_;
   std::vector<Handle> paused_;

@@ -63,10 +63,11 @@ bool Dispatcher::has(Receive& receive, std::optional<size_t> layer) {
 bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seconds) {
   std::unique_lock lock(mutex_);
   receive.wanted_by_layer |= layer.has_value();
-  const int epoll = epoll_;
-  if (epoll < 0 || receive.expectation.lacking(layer) > kMostSpinBytes)
+  const int epoll = fds_.senders;
+  if (is_ready(receive, layer) || epoll < 0 || receive.expectation.lacking(layer) > kMostSpinBytes)
     return is_ready(receive, layer);
   const auto deadline = Clock::now() + Seconds(seconds);
+  count_spinners(1);
   ++receive.waiters;
   // A message that pauses the receive, or any other for Python, must not wait for the deadline.
   while (!is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline) {
@@ -80,6 +81,7 @@ bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seco
     while (!lock.try_lock()) sched_yield();
     for (int n = 0; n < count; ++n) read(ready[n].data.u64);
   }
+  count_spinners(-1);
   return end_wait(receive, layer);
 }
 

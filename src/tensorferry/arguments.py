@@ -69,6 +69,8 @@ def seconds(name: str, value: Any) -> float | None:
     """A time limit, from a number or a timedelta. None, like infinity, means for ever."""
     if value is None:
         return None
+    if type(value) is int and 0 <= value < threading.TIMEOUT_MAX:  # This runs for each write.
+        return float(value)
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
@@ -98,9 +100,9 @@ def path_variable(name: str) -> str | None:
     return None if is_blank(value) else os.path.abspath(path(name, value))
 
 
-def integer_variable(name: str, default: int, low: int, high: int | None = None) -> int:
+def integer_variable(name: str, default: int, low: int, high: int) -> int:
     """The integer in an environment variable, or `default` if that is unset or blank."""
     text = os.environ.get(name, "").strip() or str(default)
-    if not text.isdecimal():
-        raise ValueError(f"{name} must be a whole number, not {text!r}.")
-    return integer(name, int(text), low, high)
+    if not (text.isdecimal() and low <= int(text) <= high):
+        raise ValueError(f"{name} must be a number from {low} to {high}, not {text!r}.")
+    return int(text)

@@ -132,7 +132,9 @@ def test_a_receiver_with_no_offer_cannot_grow_the_sender(here, there):
 def test_a_transfer_allocates_nothing_in_proportion_to_its_payload(here, transport):
     """Even cut into 2-byte pieces, 8 million of them."""
     prefill, decode = join(here(transport, LARGE), here(transport, LARGE, order=(3, 2, 1, 0)))
-    hand_over(prefill, decode, "warm")
+    decode.expect("warm", range(2), 128)  # Large enough for each TCP stream to get its buffer.
+    prefill.write("warm", range(2), 128)
+    decode.wait("warm", 60)
     tracemalloc.start()
     try:
         before = usage()[2]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorferry import _native
 from tensorferry.cli.worker import Worker
 from tensorferry.cuda import copies
 from tensorferry.errors import Corrupt
+from tensorferry.handoff.job import Report
 from tensorferry.kv.cache import PagedCache, memory_of
 from tensorferry.kv.endpoint import KVEndpoint
 from tensorferry.kv.geometry import shards_of
@@ -101,10 +103,17 @@ def checksums(cache: PagedCache, table: Numbers) -> dict[int, int]:
 class Rank:
     """One side, in a Worker. Its times are comparable across processes."""
 
-    def __init__(self, work: Workload, layout: KVLayout, transport: str, gpu: str | None) -> None:
+    def __init__(
+        self,
+        work: Workload,
+        layout: KVLayout,
+        transport: str,
+        gpu: str | None,
+        listen: str = "127.0.0.1:0",
+    ) -> None:
         self._work = work
         self._cache = filled_pool(layout, work.pool, gpu, shared=transport == "shm")
-        self._endpoint = KVEndpoint(self._cache, transport=transport)
+        self._endpoint = KVEndpoint(self._cache, transport=transport, listen=listen)
 
     def address(self) -> str:
         return self._endpoint.address
@@ -121,11 +130,17 @@ class Rank:
         self._incoming.wait()
         return time.monotonic()
 
-    def write(self, seed: int, layerwise: bool) -> float:
-        table, tokens = self._work.tables(seed)[0], self._work.tokens
+    def draw(self, seed: int) -> None:
+        """Choose the next request's blocks, which takes longer than a small hand-off."""
+        self._next = str(seed), self._work.tables(seed)[0], self._work.tokens
+
+    def start_writes(self, layerwise: bool) -> tuple[float, list[Future[Report]]]:
         layers = range(self._cache.layout.layers) if layerwise else [None]
         started = time.monotonic()
-        sent = [self._link.write_cache(str(seed), table, tokens, layer=layer) for layer in layers]
+        return started, [self._link.write_cache(*self._next, layer=layer) for layer in layers]
+
+    def write(self, layerwise: bool) -> float:
+        started, sent = self.start_writes(layerwise)
         for future in sent:
             future.result()
         return started
@@ -161,27 +176,23 @@ class Handoff(contextlib.ExitStack):
 
     def _start(self, transport: str, tp_size: int) -> list[Worker]:
         layout = dataclasses.replace(self._work.layout, tp_size=tp_size)
-        return [
-            self.enter_context(
-                Worker(
-                    f"{__name__}:Rank",
-                    self._work,
-                    dataclasses.replace(layout, tp_rank=r),
-                    transport,
-                    self._gpu,
-                )
-            )
-            for r in range(tp_size)
-        ]
+        layouts = (dataclasses.replace(layout, tp_rank=r) for r in range(tp_size))
+        workers = (self._worker(self._work, each, transport, self._gpu) for each in layouts)
+        return list(map(self.enter_context, workers))
+
+    def _worker(self, *arguments: object) -> Worker:
+        return Worker(f"{__name__}:Rank", *arguments)
 
     def run(self, layerwise: bool = False) -> float:
         """Seconds from the first `write_cache` to the last `wait` returning, on fresh blocks."""
         self._seed += 1
+        for rank in self._prefill:
+            rank.call("draw", self._seed)
         for rank in self._decode:
             rank.call("expect", self._seed)
             rank.start("wait")
         for rank in self._prefill:
-            rank.start("write", self._seed, layerwise)
+            rank.start("write", layerwise)
         started: float = min(rank.result() for rank in self._prefill)
         ended: float = max(rank.result() for rank in self._decode)
         return ended - started

@@ -1,13 +1,13 @@
 """The gather kernel: compiled by NVRTC at first use, and loaded once on each GPU."""
 
 import functools
-import os
 import pathlib
 from typing import Any
 
 import numpy as np
 
 from tensorferry._native import address_of
+from tensorferry.arguments import integer_variable
 from tensorferry.cuda.driver import INSTALL, Context
 from tensorferry.errors import CudaError, Unavailable
 
@@ -63,10 +63,7 @@ def load(context: Context) -> object:
 
 def grid_cap() -> int:
     """The most thread blocks for one launch. A lane's go ahead of the model's waiting ones."""
-    text = os.environ.get(GRID_CAP, "").strip() or str(_DEFAULT_GRID_CAP)
-    if not (text.isdecimal() and 1 <= int(text) <= LARGEST_GRID):
-        raise ValueError(f"{GRID_CAP} must be a number from 1 to {LARGEST_GRID}, not {text!r}.")
-    return int(text)
+    return integer_variable(GRID_CAP, _DEFAULT_GRID_CAP, 1, LARGEST_GRID)
 
 
 def launch(context: Context, stream: int, table: int, tiles: int, cap: int) -> None:

@@ -26,15 +26,13 @@ class Report:
 
 
 class Job:
-    """Used under the reactor's lock. Without a `future`, it makes one that cannot be cancelled."""
+    """Used under the reactor's lock. It must have its `future` before the lock is released."""
 
-    def __init__(self, reactor: Reactor, request: str, future: Future[Report] | None) -> None:
-        if future is None:
-            future = Future()
-            future.set_running_or_notify_cancel()
+    future: Future[Report]
+
+    def __init__(self, reactor: Reactor, request: str) -> None:
         self.reactor = reactor
         self.request = request
-        self.future = future
         self.ended = False
         self.started: float | None = None
         self._choices: dict[str, dict[str, str]] = {}
@@ -85,6 +83,12 @@ class Job:
     def _clean_up(self, error: TensorferryError | None) -> None:
         """Give up all that the job holds. Its blocks are free once its future is complete."""
         raise NotImplementedError
+
+
+def uncancellable_future() -> Future[Report]:
+    future: Future[Report] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 def digest_mismatch(request: str) -> LayoutMismatch:

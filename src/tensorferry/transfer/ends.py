@@ -20,6 +20,7 @@ from tensorferry.transfer.regions import Regions
 from tensorferry.transfer.transports import TRANSPORTS, transports
 from tensorferry.transfer.transports.base import PeerRegion, Puller, Server, Words
 from tensorferry.transfer.transports.rdma import Rdma
+from tensorferry.transfer.transports.tcp import useful_streams
 
 _DIRECT = "cuda-ipc"  # Every other transport stages GPU memory.
 _UNENCRYPTED = "TLS is on, and RDMA is not encrypted; demand transport='rdma' to use it anyway"
@@ -131,6 +132,7 @@ def _choose(
             f"The sender demands transport {exposed.demand!r}, and the receiver {demand!r}."
         )
     demand = demand or exposed.demand
+    streams = useful_streams(wire, streams)
     skipped: dict[str, str] = {}
     has_gpu = device is not None or any(region.on_gpu for region in exposed.regions)
     for name, transport in transports(rdma, streams).items():

@@ -90,10 +90,10 @@ class Dispatcher:
     @naming_limits
     def _start(self) -> None:
         with contextlib.ExitStack() as stack:
-            epoll = stack.enter_context(select.epoll())
+            epolls = [stack.enter_context(select.epoll()).fileno() for _ in range(2)]
             outer, inner = map(stack.enter_context, map(close_on_fork, socket.socketpair()))
             stack.callback(self.native.close)
-            self.native.open(epoll.fileno(), outer.fileno(), inner.fileno())
+            self.native.open(*epolls, outer.fileno(), inner.fileno())
             self._reactor.watch(outer, lambda _: self.catch_up())
             stack.callback(self._reactor.forget, outer)
             self._reactor.spawn("dispatch", self._run)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError, Unavailable
-from tensorferry.handoff.job import Job
+from tensorferry.handoff.job import Job, uncancellable_future
 from tensorferry.handoff.messages import Key, Selection
 from tensorferry.handoff.receive.coverage import RequestCoverage, Slices
 from tensorferry.handoff.receive.dispatcher import Dispatcher
@@ -35,7 +35,8 @@ class Receive(Job):
         writing: Writing,
         on_end: Callable[["Receive"], None],
     ) -> None:
-        super().__init__(reactor, selection.request, None)
+        super().__init__(reactor, selection.request)
+        self.future = uncancellable_future()
         self.number = next(_numbers)
         self.spans = selection.spans
         self.positions = selection.positions

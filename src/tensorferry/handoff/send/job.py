@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from tensorferry.errors import Aborted, TensorferryError, Timeout
-from tensorferry.handoff.job import Job, Report
+from tensorferry.handoff.job import Job, Report, uncancellable_future
 from tensorferry.handoff.messages import Abort, Revoke, Selection
 from tensorferry.handoff.ranks import Rank, cover_a_worker
 from tensorferry.handoff.send.consumer import Consumer
@@ -20,8 +20,7 @@ class Send(Job):
     """It succeeds once every rank of one receiving worker has finished with it.
 
     `timeout_text` is formatted with the request and the timeout. Unless it is `ready`, a GPU is
-    still writing the blocks, and no peer hears of them until `set_ready`. With an `owner`, its
-    future can be cancelled, and keeps the owner alive.
+    still writing the blocks, and no peer hears of them until `set_ready`.
     """
 
     def __init__(
@@ -33,10 +32,8 @@ class Send(Job):
         timeout_text: str,
         ready: bool,
         on_end: Callable[["Send"], None],
-        owner: object = None,
     ) -> None:
-        future = None if owner is None else _CancellableFuture(self, owner)
-        super().__init__(reactor, selection.request, future)
+        super().__init__(reactor, selection.request)
         self.selection = selection
         self.holds: dict[Consumer, tuple[int, int | None]] = {}  # Each with the Fetch it answers.
         self._layer = layer
@@ -46,7 +43,15 @@ class Send(Job):
         self._on_end = on_end
         self._abort_sent = False
         self._finished: set[Rank] = set()
-        self._timer = reactor.call_later(timeout, self._expire)
+        self._timer = -1
+
+    def start(self, owner: object = None) -> None:
+        """Make its future and its timer. With an `owner`, the future can be cancelled, and keeps
+        the owner alive.
+        """
+        self.future = uncancellable_future() if owner is None else _CancellableFuture(self, owner)
+        if not self.ended:
+            self.renew()
 
     def serve(self, peer: Consumer, fetch: int | None = None) -> None:
         """Put a hold on the blocks for one peer, and announce them as soon as they are ready."""

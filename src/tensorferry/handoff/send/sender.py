@@ -67,18 +67,19 @@ class Sender:
         if worker.closed:
             raise ValueError("This link is closed.")
         ready, on_end = after is None, self._forget_write
-        send = Send(
-            self._reactor, selection, layer, timeout, _WRITE_TIMED_OUT, ready, on_end, owner
-        )
-        send.begin()
-        self._writes.setdefault(send.request, {})[send] = worker
-        if after:
-            self._readiness.watch(send, after)
-        for target, info in worker.ranks:
-            if info.serves if layer is None else layer in info.layers:
-                self._reach(target, functools.partial(_serve_write, send, info))
-            else:
-                send.finish_rank(info.rank)
+        send = Send(self._reactor, selection, layer, timeout, _WRITE_TIMED_OUT, ready, on_end)
+        try:
+            send.begin()
+            self._writes.setdefault(send.request, {})[send] = worker
+            if after:
+                self._readiness.watch(send, after)
+            for target, info in worker.ranks:
+                if info.serves if layer is None else layer in info.layers:
+                    self._reach(target, functools.partial(_serve_write, send, info))
+                else:
+                    send.finish_rank(info.rank)
+        finally:
+            send.start(owner)  # Last, since the receivers need not wait for it.
         return send
 
     def offer(
@@ -91,6 +92,7 @@ class Sender:
             raise ValueError(f"This ticket for request {request!r} has been used. Make a new one.")
         ready, on_end = after is None, functools.partial(self._forget_offer, key)
         send = Send(self._reactor, selection, None, ttl, _OFFER_EXPIRED, ready, on_end)
+        send.start()
         self._offers[key] = send
         self._offered.add(request)
         if after:

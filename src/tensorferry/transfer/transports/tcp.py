@@ -63,8 +63,20 @@ class Tcp:
 def tune_for_payload(wire: Wire) -> None:
     """Nothing is congested on loopback, and BBR's pacing costs a fifth of the speed there."""
     with contextlib.suppress(OSError):
-        if not wire.is_local and ipaddress.ip_address(wire.socket.getpeername()[0]).is_loopback:
+        if _is_loopback(wire):
             wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def useful_streams(wire: Wire, streams: int) -> int:
+    """Within a host no flow is capped, so streams beyond the cores only get in each other's way."""
+    with contextlib.suppress(OSError):
+        if wire.is_local or _is_loopback(wire):
+            return min(streams, _native.copy_threads())
+    return streams
+
+
+def _is_loopback(wire: Wire) -> bool:
+    return not wire.is_local and ipaddress.ip_address(wire.socket.getpeername()[0]).is_loopback
 
 
 class _DataConnections(End):
