@@ -116,8 +116,7 @@ void bind_dispatcher(nb::module_& module) {
           "expectation"_a, "sender"_a, "hold"_a, "selection"_a, "layer"_a.none())
       .def("withdraw",
            [](Dispatcher& self, SharedReceive& of) { return self.withdraw(*of.receive); })
-      .def("has_taken", [](Dispatcher& self, SharedReceive& of,
-                           int64_t sender) { return self.has_taken(*of.receive, sender); })
+      .def("taken", [](Dispatcher& self, SharedReceive& of) { return self.taken(*of.receive); })
       .def(
           "has",
           [](Dispatcher& self, SharedReceive& of, OneLayer layer) {

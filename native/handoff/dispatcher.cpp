@@ -117,9 +117,9 @@ bool Dispatcher::take(const Handle& receive, int64_t number, const Announce& ann
   return claim(receive, *found->second, announce);
 }
 
-bool Dispatcher::has_taken(Receive& receive, int64_t sender) {
+std::map<int64_t, int64_t> Dispatcher::taken(Receive& receive) {
   std::lock_guard lock(mutex_);
-  return receive.taken.count(sender);
+  return receive.taken;
 }
 
 void Dispatcher::watch(Sender& sender, bool wanted) {

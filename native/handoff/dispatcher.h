@@ -81,9 +81,9 @@ class Dispatcher {
   Handle expect(int64_t number, std::vector<Key> keys, Selection selection, Gate gate);
   // For an announcement that went to Python. Its copy starts at the next call of `events`.
   bool take(const Handle& receive, int64_t sender, const Announce& announce);
-  // It claims nothing more, and waits for it end. Returns its `taken`.
-  std::map<int64_t, int64_t> withdraw(Receive& receive);
-  bool has_taken(Receive& receive, int64_t sender);
+  // It claims nothing more, and waits for it end.
+  void withdraw(Receive& receive);
+  std::map<int64_t, int64_t> taken(Receive& receive);
   bool has(Receive& receive, std::optional<size_t> layer);
 
   // Both return true once the layer or the whole is in place, or only Python can tell. The caller

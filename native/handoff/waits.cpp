@@ -47,12 +47,11 @@ void Dispatcher::finish(Sender& sender, const std::vector<Copy>& batch, bool who
   needs_signal_ |= !(ends_waits && receive.waiters);
 }
 
-std::map<int64_t, int64_t> Dispatcher::withdraw(Receive& receive) {
+void Dispatcher::withdraw(Receive& receive) {
   std::lock_guard lock(mutex_);
   if (!std::exchange(receive.withdrawn, true))
     for (const Key& key : receive.keys) receives_.erase(key);
   wake_waiters(receive);
-  return receive.taken;
 }
 
 bool Dispatcher::has(Receive& receive, std::optional<size_t> layer) {

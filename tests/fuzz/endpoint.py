@@ -124,6 +124,10 @@ def check(data):
         running.fetch([Ticket("a:1", b"", 1, 0)], [], select("r", fetched), None)
 
         def is_copying():
+            receiver = running._receiver
+            receiver.dispatcher.catch_up()
+            if any(receive.unreported() for receive in receiver._numbered.values()):
+                return True
             return any(p.unfinished() for p in connections._peers if isinstance(p, Producer))
 
         if conversation.begin(connections._answer):

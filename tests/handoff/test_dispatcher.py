@@ -3,9 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import shutil
-import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -13,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorferry import Aborted, KVEndpoint, KVLayout, PagedCache
-from tests.support import ROOT, eventually
+from tests.native import HANDOFF_SOURCES, needs_compiler, run_sanitized
+from tests.support import eventually
 
 LAYOUT = KVLayout(layers=3, kv_heads=2, head_dim=256, block_size=4, dtype="uint16")
 BLOCKS, TOKENS = 8, 14
@@ -141,23 +139,16 @@ def test_python_repeats_the_selection_that_it_never_saw(closing):
     decode, prefill = closing(KVEndpoint(cache)), closing(KVEndpoint(pool()))
     link = prefill.connect([decode.address])
     link.write_cache("earlier", SOURCE[::-1], TOKENS, layer=0)
+    eventually(lambda: decode._endpoint._receiver._pending._waiting)
     incoming = decode.expect("r", DESTINATION, TOKENS)
-    time.sleep(0.01)
     for layer in (0, 0, 1, 2):  # Python takes over at the second.
         link.write_cache("r", SOURCE, TOKENS, layer=layer)
     incoming.wait(timeout=20)
     assert_has(cache)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, for the thread sanitizer")
+@needs_compiler
 @pytest.mark.slow
 def test_the_dispatcher_and_the_stripes_have_no_data_race(tmp_path):
-    native, program = ROOT / "native", tmp_path / "stress"
-    sources = [*native.glob("copy/*.cpp"), *native.glob("handoff/*.cpp")]
-    sources = [each for each in sources if each.name != "bind.cpp"]
-    build = ["g++", "-std=c++17", "-O1", "-g", "-fsanitize=thread", f"-I{native}", "-pthread"]
-    stress = ROOT / "tests/handoff/dispatcher_stress.cpp"
-    subprocess.run([*build, stress, *sources, "-o", program], check=True, timeout=110)
-    done = subprocess.run(["setarch", "-R", program], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    assert min(map(int, done.stdout.split())) > 0
+    sources = ["tests/handoff/dispatcher_stress.cpp", *HANDOFF_SOURCES]
+    assert min(run_sanitized(tmp_path, "thread", sources)) > 0

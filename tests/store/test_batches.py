@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tensorferry import Corrupt, Store, _native
-from tensorferry.store import calls, windows
+from tensorferry.store import batch_mappings, calls
 from tensorferry.store.arena_map import ArenaMap
 from tensorferry.store.client import run_on
 from tensorferry.tensors.codec import Encoded, encode, encode_all
@@ -42,7 +42,7 @@ def same(got, expected):
 
 
 def test_a_large_batch_shares_mappings_and_each_tensor_pins_only_its_value(store):
-    values, before = batch(elements=40_001), private_mappings()  # It crosses a window's edge.
+    values, before = batch(elements=40_001), private_mappings()  # It crosses a mapping's edge.
     store.mset(KEYS, values)
     got = store.mget(KEYS)
     assert same(got, values)
@@ -117,9 +117,9 @@ def test_a_batch_is_copied_when_mappings_are_short(store, monkeypatch, lack):
 
     store.mset(KEYS, values := batch())
     if lack == "quota":
-        monkeypatch.setattr(windows, "_MAX_MAPPINGS", 0)
+        monkeypatch.setattr(batch_mappings, "_MAX_MAPPINGS", 0)
     else:
-        monkeypatch.setattr(ArenaMap, "map_window", refuse)
+        monkeypatch.setattr(ArenaMap, "map_stretch", refuse)
     got = store.mget(KEYS)
     assert same(got, values)
     assert not store.stats()["pinned"]

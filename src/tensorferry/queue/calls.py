@@ -20,12 +20,12 @@ from tensorferry.queue.repacking import repack
 from tensorferry.queue.unpacking import read_rows
 from tensorferry.store import calls as store
 from tensorferry.store import placement
+from tensorferry.store.batch_mappings import BatchMappings
 from tensorferry.store.protocol import MAX_BATCH
 from tensorferry.store.requests import next_id
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Copy, Steps, Via
 from tensorferry.store.values import Source, check_framework
-from tensorferry.store.windows import Windows
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.codec import Encoded
 from tensorferry.tensors.dtypes import carrier
@@ -208,7 +208,7 @@ def _read(
     sources = [source for source in found if source is not None]
 
     def finish() -> dict[str, list[Any]]:
-        read = _copy_rows if copy else functools.partial(read_rows, windows=Windows())
+        read = _copy_rows if copy else functools.partial(read_rows, mappings=BatchMappings())
         values = {
             number: iter(read(source, positions, framework))
             for (number, positions), source in zip(wanted.items(), sources, strict=True)

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.queue.packs import interleave, read_shapes
+from tensorferry.store.batch_mappings import BatchMappings
 from tensorferry.store.values import Source, privately, tensor_maker
-from tensorferry.store.windows import Windows
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.codec import map_frames, outline
 from tensorferry.tensors.dtypes import DTYPES
@@ -22,21 +22,24 @@ _MAP_BYTES = 256 << 10  # Smaller packs are copied for torch: a process has few 
 
 
 def read_rows(
-    source: Source, positions: Sequence[int], framework: str | None, windows: Windows | None = None
+    source: Source,
+    positions: Sequence[int],
+    framework: str | None,
+    mappings: BatchMappings | None = None,
 ) -> list[Any]:
     """Some of a pack's rows."""
     value = outline(source)
-    copy, windows = (False, windows) if source.nbytes >= _MAP_BYTES else (None, None)
+    copy, mappings = (False, mappings) if source.nbytes >= _MAP_BYTES else (None, None)
     if type(value) is list:
-        make_tensor = tensor_maker(source, framework, copy, windows)
+        make_tensor = tensor_maker(source, framework, copy, mappings)
         return [map_frames(value[position], make_tensor) for position in positions]
     frame, axes = value if type(value) is tuple else (value, None)
     target = framework or frame.framework
     if axes and target == "torch" and (exchange := exchange_for(frame.dtype)) and not _in_worker():
-        flat = frame.view(privately(source, copy, windows))
+        flat = frame.view(privately(source, copy, mappings))
         return _native.split_rows(exchange, flat, DTYPES[frame.dtype][0], axes, positions)
     via_numpy = target not in ("numpy", "torch")  # The others cannot slice as views.
-    whole = tensor_maker(source, "numpy" if via_numpy else target, copy, windows)(frame)
+    whole = tensor_maker(source, "numpy" if via_numpy else target, copy, mappings)(frame)
     rows = _split(whole, axes, positions) if axes else [whole[position] for position in positions]
     return [from_numpy(np.asarray(row), target) for row in rows] if via_numpy else rows
 

@@ -85,7 +85,7 @@ class ArenaMap:
         """A copy-on-write view of the value, which keeps it pinned."""
         return self._map(pin, _PRIVATE)
 
-    def map_window(self, offset: int, nbytes: int) -> Array:
+    def map_stretch(self, offset: int, nbytes: int) -> Array:
         """A copy-on-write view of the arena that pins nothing. It stops at the arena's end."""
         nbytes = min(nbytes, len(self.writable) - offset)
         return _native.map(self._arena_fd, nbytes, _READ_WRITE, _PRIVATE, offset)

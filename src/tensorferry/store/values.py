@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _native
-from tensorferry.store.windows import Windows
+from tensorferry.store.batch_mappings import BatchMappings
 from tensorferry.tensors import codec
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, numpy_dtype
@@ -35,29 +35,29 @@ def check_framework(framework: str | None) -> str | None:
 
 
 def unpack(
-    source: Source, framework: str | None, copy: bool | None, windows: Windows | None = None
+    source: Source, framework: str | None, copy: bool | None, mappings: BatchMappings | None = None
 ) -> Any:
     """Nothing done to the result can change the store."""
     if type(source) is _native.Pin and (lone := _lone_form(source.start, framework)):
         end, make, is_writable = lone
         if end <= source.nbytes:
-            return make(privately(source, copy, windows) if is_writable or copy else source)
+            return make(privately(source, copy, mappings) if is_writable or copy else source)
     check_framework(framework)  # A wrong name is an error even for a value with no tensors.
-    return codec.decode(source, tensor_maker(source, framework, copy, windows))
+    return codec.decode(source, tensor_maker(source, framework, copy, mappings))
 
 
 def unpack_all(
     sources: list[Source | None], default: Any, framework: str | None, copy: bool | None
 ) -> list[Any]:
     """A batch is copied or mapped by its whole size, as one value is."""
-    pins, windows = [source for source in sources if type(source) is _native.Pin], None
+    pins, mappings = [source for source in sources if type(source) is _native.Pin], None
     if len(pins) > 1 and _should_map(sum(sizes := [pin.nbytes for pin in pins]), copy):
-        windows = Windows()
+        mappings = BatchMappings()
         if len(pins) == len(sources) and (
-            tensors := _lone_tensors(pins, sizes, framework, copy, windows)
+            tensors := _lone_tensors(pins, sizes, framework, copy, mappings)
         ):
             return tensors
-    return [default if s is None else unpack(s, framework, copy, windows) for s in sources]
+    return [default if s is None else unpack(s, framework, copy, mappings) for s in sources]
 
 
 def _lone_tensors(
@@ -65,7 +65,7 @@ def _lone_tensors(
     sizes: list[int],
     framework: str | None,
     copy: bool | None,
-    windows: Windows,
+    mappings: BatchMappings,
 ) -> list[Any] | None:
     """What `unpack` gives for each, at half of its cost. None unless each is one whole tensor."""
     forms = map_repeats(lambda start: _lone_form(start, framework), [pin.start for pin in pins])
@@ -74,7 +74,7 @@ def _lone_tensors(
     ends, makers, writable = zip(*forms, strict=True)
     if not all(map(operator.le, ends, sizes)):
         return None
-    views = iter(windows.views(itertools.compress(pins, writable)))
+    views = iter(mappings.views(itertools.compress(pins, writable)))
     return [
         make((next(views) or privately(pin, copy)) if is_writable else pin)
         for pin, make, is_writable in zip(pins, makers, writable, strict=True)
@@ -82,7 +82,7 @@ def _lone_tensors(
 
 
 def tensor_maker(
-    source: Source, framework: str | None, copy: bool | None, windows: Windows | None = None
+    source: Source, framework: str | None, copy: bool | None, mappings: BatchMappings | None = None
 ) -> Callable[[codec.Frame], Any]:
     """What gives each of the value's tensors. They share any mapping or copy that it needs."""
     private: _Private | None = None
@@ -96,7 +96,7 @@ def tensor_maker(
                 array.flags.writeable = False
         else:
             if private is None:
-                private = privately(source, copy, windows)
+                private = privately(source, copy, mappings)
             array = frame.view(private)
         return converter(target)(array, frame.dtype)
 
@@ -125,11 +125,11 @@ def _should_map(nbytes: int, copy: bool | None) -> bool:
     return copy is False or (copy is None and nbytes > _COPY_BYTES)
 
 
-def privately(source: Source, copy: bool | None, windows: Windows | None = None) -> _Private:
+def privately(source: Source, copy: bool | None, mappings: BatchMappings | None = None) -> _Private:
     """The value's bytes, where a write to them stays in this process."""
     if not isinstance(source, _native.Pin):
         return source
-    if windows and (view := windows.views([source])[0]):
+    if mappings and (view := mappings.views([source])[0]):
         return view
     nbytes = source.nbytes
     if _should_map(nbytes, copy):

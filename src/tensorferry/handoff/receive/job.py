@@ -47,10 +47,7 @@ class Receive(Job):
         self.wanted_by_layer = False
         self.copies = 0  # How many threads have begun a submitted copy, and not finished it.
         self.refusal: Refusal | None = None  # What senders are told once it has failed.
-        # By sender, the announcements that the dispatcher took, less those that it has reported.
-        # The first part is added only by `withdraw`.
-        self.unreported: dict[int, int] = {}
-        self._is_withdrawn = False
+        self.reported: dict[int, int] = {}  # By sender, announcements that the dispatcher copied.
         self._dispatcher = dispatcher
         self._on_end = on_end
         self._layer_arrivals: dict[int, Future[bool]] = {}
@@ -61,11 +58,13 @@ class Receive(Job):
         return bool(self.copies) or self.writing.gate.has_writers
 
     def withdraw(self) -> None:
-        if not self._is_withdrawn:
-            self._is_withdrawn = True
-            for sender, count in self._dispatcher.native.withdraw(self.expectation).items():
-                self.unreported[sender] = self.unreported.get(sender, 0) + count
-            self.started = self.started or self.expectation.started or None
+        self._dispatcher.native.withdraw(self.expectation)
+        self.started = self.started or self.expectation.started or None
+
+    def unreported(self) -> list[int]:
+        """The senders with announcements that the dispatcher has taken, and not yet reported."""
+        taken = self._dispatcher.native.taken(self.expectation)
+        return [sender for sender, count in taken.items() if self.reported.get(sender) != count]
 
     def advance(self, layer: int | None = None, limit: float | None = 0) -> None:
         """Wait for the dispatcher to place one layer or all, and catch up. Call it unlocked."""
@@ -86,7 +85,7 @@ class Receive(Job):
         if coverage := self.coverage:
             for each in claims:
                 coverage.arrive(each)
-            is_complete = coverage.complete and not any(self.unreported.values())
+            is_complete = coverage.complete and not self.unreported()
         else:
             is_complete = self._nbytes == self.expectation.nbytes
         if is_complete:
@@ -117,7 +116,7 @@ class Receive(Job):
                 self.reactor.lock.defer(functools.partial(report, self.refusal is None))
 
     def _has(self, layer: int) -> bool:
-        if self.coverage and not any(self.unreported.values()):
+        if self.coverage and not self.unreported():
             return self.coverage.has(self.layers[layer])
         return self._dispatcher.native.has(self.expectation, layer)
 

@@ -126,15 +126,15 @@ class Receiver:
                 self._receives[fetch].end(refusal.error())
 
     def on_lost(self, peer: Producer, error: TensorferryError) -> None:
-        unfinished, has_taken = peer.unfinished(), self.dispatcher.native.has_taken
+        unfinished = peer.unfinished()
         for receive, senders in list(self._senders.items()):
-            if not (peer in senders or has_taken(receive.expectation, peer.number)):
+            is_copying = receive in unfinished or peer.number in receive.unreported()
+            if not (is_copying or peer in senders or peer.number in receive.reported):
                 continue
             coverage = self._take_over(receive)
             senders.discard(peer)
             # A rank that has delivered its share is free to go.
             share = peer.supplies[None].at(receive.positions)
-            is_copying = receive in unfinished or receive.unreported.get(peer.number)
             if is_copying or coverage.lacks_any(share):
                 if self._receives.get(receive.request) is receive:
                     self._abort_request(peer, receive.request, error)
@@ -144,7 +144,6 @@ class Receiver:
             self._abort_request(peer, request, error)
         self.dispatcher.senders.pop(peer.number, None)
         for receive in list(self._numbered.values()):
-            receive.unreported.pop(peer.number, None)
             self._forget_if_reported(receive)
 
     def _begin(
@@ -176,7 +175,7 @@ class Receiver:
         return receive.coverage
 
     def _forget_if_reported(self, receive: Receive) -> None:
-        if receive.ended and not any(receive.unreported.values()):
+        if receive.ended and self.dispatcher.senders.keys().isdisjoint(receive.unreported()):
             self._numbered.pop(receive.number, None)
 
     def _forget(self, keys: dict[Key, Ticket | None], receive: Receive) -> None:
@@ -208,11 +207,12 @@ class Receiver:
         whole: bool,
     ) -> None:
         receive = self._numbered[number]
-        receive.unreported[peer.number] = receive.unreported.get(peer.number, 0) - len(holds)
+        receive.reported[peer.number] = receive.reported.get(peer.number, 0) + len(holds)
         if fetch is not None:
             self._unanswered.discard(fetch)
         peer.finish(receive, holds, whole)
-        self._forget_if_reported(receive)
+        if number in self._numbered:
+            self._forget_if_reported(receive)
 
     def _on_announce(
         self, peer: Producer, key: Key, hold: int, selection: Selection, layer: int | None
