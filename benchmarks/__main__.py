@@ -14,6 +14,7 @@ from benchmarks import machine, results
 from benchmarks.contender import ROOT
 from benchmarks.interleave import METHOD
 from benchmarks.report import chart, page
+from benchmarks.report.targets import targets
 from benchmarks.suites import BY_DEFAULT, SUITES
 from tensorferry.cli.output import progress
 
@@ -73,7 +74,7 @@ def main():
     saved, prose = results.load(path), (DOCS / "performance.md").read_text()
     (folder / "performance.md").write_text(page.render(prose, saved))
     chart.draw(saved, folder / "benchmark.svg")
-    print(page.blocks(saved)["targets"])
+    print(targets(saved))
     print(f"\nThe rest is in {folder.relative_to(ROOT)}/performance.md.")
     if failed:
         sys.exit(f"These suites failed, and keep their older results: {' '.join(failed)}")

@@ -1,4 +1,4 @@
-"""What the chart shows: ours against the fastest peer at the same job."""
+"""What the chart and the headline table show: ours against the fastest peer at the same job."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ _TCP, _STORES = ("NIXL, TCP", "Mooncake"), ("Ray", "Redis", "Mooncake")
 
 # Label, workload, job, ours, and the peers.
 _COMPARISONS = [
-    ("KV cache, shared memory", "KV", HANDOFF, "tensorferry, shm", ["NIXL"]),
-    ("KV cache, ordinary memory", "KV", HANDOFF, "tensorferry, process", ["NIXL"]),
-    ("KV cache, TCP", "KV", HANDOFF, "tensorferry, tcp", _TCP),
-    ("KV cache of 8 KiB", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    ("256 MiB of KV, shared memory", "KV", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    ("256 MiB of KV, ordinary memory", "KV", HANDOFF, "tensorferry, process", ["NIXL"]),
+    ("256 MiB of KV, TCP", "KV", HANDOFF, "tensorferry, tcp", _TCP),
+    ("8 KiB of KV, shared memory", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
+    ("8 KiB of KV, TCP", "2 x 4 KiB", HANDOFF, "tensorferry, tcp", _TCP),
     *(
         (f"Store, {job} {name}", name, job, "tensorferry, numpy", _STORES)
         for name in ("64 MiB", "256 x 64 KiB", "1 KiB")
@@ -22,7 +23,13 @@ _COMPARISONS = [
         (f"Remote read, {name}", f"remote {name}", INTO, "tensorferry", ["Mooncake"])
         for name in ("64 MiB", "256 x 64 KiB", "1 KiB")
     ),
-    ("Sample queue", "1,024 samples", "put and take", "tensorferry, torch", ["TransferQueue"]),
+    (
+        "Queue, 1,024 samples",
+        "1,024 samples",
+        "put and take",
+        "tensorferry, torch",
+        ["TransferQueue"],
+    ),
     ("Open a 500 MB file", "500 MB", "open", "tensorferry, torch", ["safetensors, torch"]),
     ("Save a 500 MB file", "500 MB", "save", "tensorferry, torch", ["safetensors, torch"]),
 ]
@@ -32,6 +39,7 @@ class Bar(NamedTuple):
     label: str
     ratio: float
     peer: str
+    seconds: float  # Ours.
 
     @property
     def note(self):
@@ -44,5 +52,5 @@ def bars(results):
     for label, workload, job, ours, peers in _COMPARISONS:
         ratios = {peer: speedup(results, workload, job, ours, peer) for peer in peers}
         if measured := [(ratio, peer) for peer, ratio in ratios.items() if ratio]:
-            found.append(Bar(label, *min(measured)))
+            found.append(Bar(label, *min(measured), results.find(workload, job, ours).median))
     return found

@@ -2,8 +2,8 @@
 
 import re
 
+from benchmarks.report.headline import headline
 from benchmarks.report.tables import TABLES
-from benchmarks.report.targets import targets
 
 _BLOCK = re.compile(r"^<!-- (\w+) -->\n.*?^<!-- end -->$", re.DOTALL | re.MULTILINE)
 
@@ -24,7 +24,7 @@ def setting(results):
 
 
 def blocks(results):
-    return {block.__name__: block(results) for block in (setting, targets, *TABLES)}
+    return {block.__name__: block(results) for block in (headline, setting, *TABLES)}
 
 
 def render(text, results):

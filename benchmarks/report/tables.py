@@ -62,6 +62,36 @@ def resharding(results):
     return grid(results, "GB/s", columns, rows)
 
 
+def busy(results):
+    names = "idle", "a core less", "receiver polls", "sender polls", "both poll"
+    names += "receiver's thread", "sender's thread"
+    columns = [Column(name.capitalize(), f"tensorferry, {name}") for name in names]
+    rows = [
+        Row("2 x 4 KiB", "busy, 2 x 4 KiB", "whole"),
+        Row("64 MiB", "busy, 64 MiB", "whole"),
+        Row("64 MiB, layer by layer", "busy, 64 MiB", "layer by layer"),
+    ]
+    return grid(results, "", columns, rows)
+
+
+def flows(results):
+    columns = [
+        Column("One connection", "tensorferry, one flow"),
+        Column("Four, the default", "tensorferry, striped"),
+    ]
+    rows = [
+        Row("In the clear", "capped flows", HANDOFF, "GB/s"),
+        Row("With TLS", "capped flows", HANDOFF, "GB/s", ", TLS"),
+    ]
+    return grid(results, "GB/s", columns, rows)
+
+
+def hybrid(results):
+    columns = [Column("`shm`", "tensorferry, shm"), Column("Bare copy", "bare copy")]
+    rows = [Row(name, name, HANDOFF, "GB/s") for name in ("Gemma 3", "Qwen3-Next")]
+    return grid(results, "GB/s", columns, rows)
+
+
 def rdma(results):
     rows = [
         Row("From block tables to work requests", "RDMA", "plan"),
@@ -173,5 +203,19 @@ def files(results):
     return grid(results, "", [*columns, Column("Bare", "bare")], rows)
 
 
-TABLES = kv, tls, resharding, rdma, prefix, vllm, store, keys, cluster, directory
+TABLES = (
+    kv,
+    tls,
+    resharding,
+    busy,
+    flows,
+    hybrid,
+    rdma,
+    prefix,
+    vllm,
+    store,
+    keys,
+    cluster,
+    directory,
+)
 TABLES += queue, backend, backlog, files

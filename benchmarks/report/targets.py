@@ -72,7 +72,9 @@ def _handoff(results):
         return None if None in ratios else min(ratios)
 
     both = "KV, KV small"
-    yield Target(f"`shm` of a bare copy: {both}", against("shm", "bare copy"), [0.85, 0.7], percent)
+    yield Target(
+        f"`shm` of a bare copy: {both}", against("shm", "bare copy"), [0.95, 0.92], percent
+    )
     hybrids = "Gemma 3", "Qwen3-Next"
     values = [speedup(results, name, HANDOFF, "tensorferry, shm", "bare copy") for name in hybrids]
     yield Target(f"`shm` of a bare copy: {', '.join(hybrids)}", values, [0.85] * 2, percent)
@@ -80,11 +82,11 @@ def _handoff(results):
     yield Target(f"`process` to NIXL: {both}", against("process", "NIXL"), [1.6, 3])
     yield Target(f"`tcp` to NIXL TCP: {both}", against("tcp", "NIXL, TCP"), [1.4, 3])
     values = list(map(added, KV_WORKLOADS))
-    yield Target(f"Added for each layer, `shm`: {both}", values, [100e-6] * 2, duration, True)
-    for name in KV_WORKLOADS:
+    yield Target(f"Added for each layer, `shm`: {both}", values, [20e-6] * 2, duration, True)
+    for name, bound in zip(KV_WORKLOADS, (0.7, 0.75), strict=True):
         values = [worst_resharding(name, transport) for transport in TRANSPORTS]
         text = f"{name} resharded the slower way, of same TP: `shm`, `process`, `tcp`"
-        yield Target(text, values, [0.7] * 3, percent)
+        yield Target(text, values, [bound] * 3, percent)
     plan = results.find("RDMA", "plan", "tensorferry").median
     yield Target("From block tables to RDMA work requests", [plan], [0.5e-3], duration, True)
     values = [
@@ -96,6 +98,43 @@ def _handoff(results):
     yield Target("vLLM's first token, to recomputing", [first_token], [10])
 
 
+def _pieces(results):
+    def against(workload, transport, theirs):
+        return speedup(results, workload, HANDOFF, f"tensorferry, {transport}", theirs)
+
+    values = [against("2 x 4 KiB", "shm", "NIXL"), against("2 x 4 KiB", "tcp", "NIXL, TCP")]
+    yield Target("2 x 4 KiB to NIXL: `shm`, `tcp`", values, [1.2, 1])
+    sizes, named = [f"{n} KiB pieces" for n in (4, 16, 64, 256, 1024)], "pieces of 4 KiB to 1 MiB"
+    values = [against(size, "tcp", "bare sockets") for size in sizes]
+    yield Target(f"`tcp` of bare sockets: {named}", values, [0.75] * 5, percent)
+    values = [against(size, "tcp", "NIXL, TCP") for size in sizes]
+    yield Target(f"`tcp` to NIXL TCP: {named}", values, [1.2] * 5)
+    yield Target("`process` to NIXL: 1 MiB pieces", [against(sizes[-1], "process", "NIXL")], [1.1])
+    flows = "tensorferry, striped", "tensorferry, one flow"
+    values = [
+        speedup(results, "capped flows", HANDOFF, *(each + tls for each in flows))
+        for tls in ("", ", TLS")
+    ]
+    yield Target("`tcp` with each flow capped, to one flow: clear, TLS", values, [3.5] * 2)
+
+
+def _busy(results):
+    def against(workload, job, loads, idle):
+        ours = (f"tensorferry, {load}" for load in loads)
+        return [speedup(results, workload, job, each, f"tensorferry, {idle}") for each in ours]
+
+    polls = "receiver polls", "sender polls", "both poll"
+    threads = "receiver's thread", "sender's thread"
+    for loads in polls, threads:
+        values = against("busy, 2 x 4 KiB", "whole", loads, "idle")
+        yield Target(f"Busy 2 x 4 KiB, to idle: {', '.join(loads)}", values, [0.5] * len(loads))
+    for job in "whole", "layer by layer":
+        for loads in polls[:2], threads:
+            values = against("busy, 64 MiB", job, loads, "a core less")
+            text = f"Busy 64 MiB, {job}, to idle with a core less: {', '.join(loads)}"
+            yield Target(text, values, [0.85] * 2)
+
+
 def _store(results):
     def against(name, *pairs):
         return [speedup(results, name, job, "tensorferry, numpy", peer) for job, peer in pairs]
@@ -105,7 +144,10 @@ def _store(results):
     values = against("256 x 64 KiB", ("write", "Mooncake"), ("read", "Mooncake"))
     yield Target("256 x 64 KiB to Mooncake: write, read", values, [2, 5])
     values = against("1 KiB", ("write", "Redis"), ("read", "Redis"))
-    yield Target("1 KiB to Redis: write, read", values, [1, 8])
+    yield Target("1 KiB to Redis: write, read", values, [2, 8])
+    jobs = "write", "read", INTO
+    values = [speedup(results, "256 x 64 KiB", j, "tensorferry, torch", "Mooncake") for j in jobs]
+    yield Target("256 x 64 KiB, torch, to Mooncake: write, read, into `out`", values, [2.5, 4, 2])
     names = "64 MiB", "256 x 64 KiB", "1 KiB"
     values = [against(name, ("read and sum", "Ray"))[0] for name in names]
     yield Target(f"Read and sum to Ray: {', '.join(names)}", values, [1] * 3)
@@ -126,6 +168,11 @@ def _cluster(results):
     yield Target("Remote 64 MiB, of bare sockets: one, two", values, [0.85] * 2, percent)
     values = [against(name, "Mooncake") for name in ("64 MiB", "256 x 64 KiB")]
     yield Target("Remote read to Mooncake: 64 MiB, 256 x 64 KiB", values, [1.5, 2])
+    values = [
+        speedup(results, "remote 1 KiB", "read", ours, "Mooncake", INTO)
+        for ours in ("tensorferry, cache", "tensorferry")
+    ]
+    yield Target("First remote 1 KiB read to Mooncake: cache value, plain key", values, [1, 0.7])
 
 
 def _queue(results):
@@ -133,7 +180,7 @@ def _queue(results):
         speedup(results, "1,024 samples", "put and take", f"tensorferry, {each}", "TransferQueue")
         for each in ("torch", "numpy")
     ]
-    yield Target("Queue to TransferQueue: torch, numpy", values, [20] * 2)
+    yield Target("Queue to TransferQueue: torch, numpy", values, [35, 20])
     values = [
         speedup(results, "TransferQueue's calls", job, "tensorferry", "TransferQueue")
         for job in ("put", "get")
@@ -144,7 +191,7 @@ def _queue(results):
 
 
 def _files(results):
-    for job, bounds in (("open", [3, 50]), ("save", [1, 1])):
+    for job, bounds in (("open", [3, 50]), ("save", [1.1, 1.1])):
         values = [
             speedup(results, "500 MB", job, f"tensorferry, {each}", f"safetensors, {each}")
             for each in ("torch", "numpy")
@@ -153,6 +200,6 @@ def _files(results):
 
 
 def targets(results):
-    groups = _handoff, _store, _cluster, _queue, _files
+    groups = _handoff, _pieces, _busy, _store, _cluster, _queue, _files
     rows = [target.cells() for group in groups for target in group(results)]
     return table(["", ">Target", ">Measured", "Result"], rows)

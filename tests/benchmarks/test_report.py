@@ -39,7 +39,7 @@ def test_the_page_and_the_chart_say_what_the_committed_results_do():
 
 def test_the_committed_results_fill_every_table_and_target():
     assert list(COMMITTED.suites) == list(SUITES)
-    assert "not measured" not in PAGE.lower()
+    assert "not measured" not in (PAGE + targets(COMMITTED)).lower()
 
 
 def test_saved_results_load_unchanged(tmp_path):
@@ -69,9 +69,9 @@ def test_a_failed_peer_is_shown_with_its_reason():
 @pytest.mark.parametrize(
     ("write", "read", "ending"),
     [
-        (1, 0.125, "| 1x, 8x | 1.00x, 8.00x | met |"),
+        (0.5, 0.125, "| 2x, 8x | 2.00x, 8.00x | met |"),
         (2, 0.125, "| **0.500x**, 8.00x | **missed** |"),
-        (1, None, "| 1.00x, none | not measured |"),
+        (0.5, None, "| 2.00x, none | not measured |"),
     ],
 )
 def test_a_target_is_met_only_if_each_of_its_figures_is(write, read, ending):
