@@ -57,9 +57,9 @@ void add(Dispatcher& self, int64_t sender, int socket, const SharedReader& reade
   self.add(sender, socket, std::make_shared<Route>(shapes, pairs, pools), reader.reader);
 }
 
-nb::list events(Dispatcher& self) {
+nb::list to_python(const std::vector<Event>& events) {
   nb::list all;
-  for (const Event& event : self.events()) {
+  for (const Event& event : events) {
     nb::object detail = nb::bytes(event.frame.data(), event.frame.size());
     if (event.kind == Event::kClosed) detail = nb::int_(event.error);
     if (event.kind == Event::kCopied)
@@ -94,7 +94,11 @@ void bind_dispatcher(nb::module_& module) {
                       int inner) { self.open({senders, sleep, outer, inner}); })
       .def("run", [](Dispatcher& self) { unlocked([&] { self.run(); }); })
       .def("close", &Dispatcher::close)
-      .def("events", events)
+      .def("events", [](Dispatcher& self) { return to_python(self.events()); })
+      .def("resume", &Dispatcher::resume)
+      .def("copies_of", [](Dispatcher& self,
+                           SharedReceive& of) { return to_python(self.copies_of(*of.receive)); })
+      .def("discard", [](Dispatcher& self, SharedReceive& of) { self.discard(*of.receive); })
       .def("remind", &Dispatcher::remind)
       .def("add", add)
       .def("remove", &Dispatcher::remove)

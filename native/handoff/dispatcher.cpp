@@ -67,9 +67,15 @@ std::vector<Event> Dispatcher::events() {
   char byte;
   if (std::exchange(signalled_, false)) recv(fds_.outer, &byte, 1, MSG_DONTWAIT);
   needs_signal_ = false;
-  if (events_.empty())
-    for (const Handle& receive : std::exchange(paused_, {})) receive->paused = false;
+  if (!std::exchange(has_messages_, false)) unpause();
   return std::exchange(events_, {});
+}
+
+void Dispatcher::resume() {
+  std::lock_guard lock(mutex_);
+  for (const auto& sender : unattended_) start_copies(*sender);
+  if (!has_messages_) unpause();
+  signal();
 }
 
 void Dispatcher::remind() {
@@ -179,7 +185,7 @@ void Dispatcher::handle(Sender& sender, std::string_view frame) {
     events_.push_back({Event::kSelection, sender.number, std::exchange(sender.unreported, {})});
   events_.push_back({Event::kMessage, sender.number, std::string(frame)});
   sender.reported_bytes += frame.size() + sizeof(Event);
-  needs_signal_ = true;
+  has_messages_ = needs_signal_ = true;
 }
 
 bool Dispatcher::claim(const Handle& receive, Sender& sender, const Announce& announce) {
@@ -203,6 +209,10 @@ bool Dispatcher::claim(const Handle& receive, Sender& sender, const Announce& an
 
 void Dispatcher::pause(const Handle& receive) {
   if (!std::exchange(receive->paused, true)) paused_.push_back(receive);
+}
+
+void Dispatcher::unpause() {
+  for (const Handle& receive : std::exchange(paused_, {})) receive->paused = false;
 }
 
 void Dispatcher::signal() {

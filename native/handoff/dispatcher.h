@@ -28,7 +28,7 @@ struct Receive {
   Expectation expectation;
   std::map<int64_t, int64_t> taken;  // How many announcements, by sender.
   bool paused = false, withdrawn = false, failed = false, wanted_by_layer = false;
-  int waiters = 0;                   // Threads that will take the events once it is complete.
+  int waiters = 0;                   // Threads that will take its events once it is complete.
   std::atomic<double> started{0};    // On the monotonic clock.
   std::atomic<uint32_t> changes{0};  // A futex. It grows whenever a wait may have ended.
 };
@@ -68,6 +68,12 @@ class Dispatcher {
   // After this and the end of `run`, no descriptor is used. No thread may be in `spin`.
   void close();
   std::vector<Event> events();
+  // What `events` does beside returning them: starts the copies from `take`, and resumes the paused
+  // receives unless a message is waiting. Python must have handled all earlier events.
+  void resume();
+  // If all of it is in place, its kCopied events. They stay among the events until `discard`.
+  std::vector<Event> copies_of(const Receive& receive);
+  void discard(const Receive& receive);
   void remind();  // Makes the outer socket readable, for a caller that has not caught up.
 
   void add(int64_t sender, int socket, std::shared_ptr<const Route>, std::shared_ptr<Reader>);
@@ -79,15 +85,16 @@ class Dispatcher {
 
   // It starts paused.
   Handle expect(int64_t number, std::vector<Key> keys, Selection selection, Gate gate);
-  // For an announcement that went to Python. Its copy starts at the next call of `events`.
+  // For an announcement that went to Python. Its copy starts at the next `events` or `resume`.
   bool take(const Handle& receive, int64_t sender, const Announce& announce);
   // It claims nothing more, and waits for it end.
   void withdraw(Receive& receive);
   std::map<int64_t, int64_t> taken(Receive& receive);
   bool has(Receive& receive, std::optional<size_t> layer);
 
-  // Both return true once the layer or the whole is in place, or only Python can tell. The caller
-  // must then call `events`. `spin` reads the messages itself, and `sleep` ends early for a signal.
+  // Both return true once the layer or the whole is in place, or only Python can tell. If all is in
+  // place, nothing may signal that: the caller sees to `copies_of`. `spin` reads the messages
+  // itself, at least once, and `sleep` ends early for a signal.
   bool spin(Receive& receive, std::optional<size_t> layer, double seconds);
   bool sleep(Receive& receive, std::optional<size_t> layer, double seconds);
 
@@ -119,6 +126,7 @@ class Dispatcher {
   void handle(Sender& sender, std::string_view frame);
   bool claim(const Handle& receive, Sender& sender, const Announce& announce);
   void pause(const Handle& receive);
+  void unpause();
   void start_copies(Sender& sender);
   std::vector<Copy> next_batch(Sender& sender);
   void finish(Sender& sender, const std::vector<Copy>& batch, bool whole);
@@ -137,7 +145,7 @@ class Dispatcher {
   std::vector<Handle> paused_;
   std::vector<std::shared_ptr<Sender>> unattended_;  // To watch again, or with copies to start.
   std::vector<Event> events_;
-  bool needs_signal_ = false, signalled_ = false;
+  bool has_messages_ = false, needs_signal_ = false, signalled_ = false;
 };
 
 }  // namespace tensorferry

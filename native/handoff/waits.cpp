@@ -24,6 +24,14 @@ bool is_ready(const Receive& receive, std::optional<size_t> layer) {
   return receive.withdrawn || receive.failed || !receive.expectation.lacking(layer);
 }
 
+// One of no bytes can come at any time, even once all is in place, so it is left among the events.
+struct IsCopyOf {
+  const Receive& receive;
+  bool operator()(const Event& event) const {
+    return event.kind == Event::kCopied && event.receive == receive.number && event.holds[0].second;
+  }
+};
+
 void wake_waiters(Receive& receive) {
   ++receive.changes;
   if (receive.waiters) syscall(SYS_futex, &receive.changes, FUTEX_WAKE_PRIVATE, INT_MAX);
@@ -41,10 +49,22 @@ void Dispatcher::finish(Sender& sender, const std::vector<Copy>& batch, bool who
     if (whole) receive.expectation.arrive(*sender.route, copy.parts);
   }
   receive.failed |= !whole;
-  const bool ends_waits = is_ready(receive, {});
-  if (ends_waits || receive.wanted_by_layer) wake_waiters(receive);
+  if (is_ready(receive, {}) || receive.wanted_by_layer) wake_waiters(receive);
   // Another thread would only compete with the waiter for the GIL.
-  needs_signal_ |= !(ends_waits && receive.waiters);
+  needs_signal_ |= receive.expectation.lacking({}) || !receive.waiters || !batch[0].nbytes;
+}
+
+std::vector<Event> Dispatcher::copies_of(const Receive& receive) {
+  std::lock_guard lock(mutex_);
+  std::vector<Event> copies;
+  if (!receive.expectation.lacking({}))
+    std::copy_if(events_.begin(), events_.end(), std::back_inserter(copies), IsCopyOf{receive});
+  return copies;
+}
+
+void Dispatcher::discard(const Receive& receive) {
+  std::lock_guard lock(mutex_);
+  events_.erase(std::remove_if(events_.begin(), events_.end(), IsCopyOf{receive}), events_.end());
 }
 
 void Dispatcher::withdraw(Receive& receive) {
@@ -66,10 +86,10 @@ bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seco
   if (is_ready(receive, layer) || epoll < 0 || receive.expectation.lacking(layer) > kMostSpinBytes)
     return is_ready(receive, layer);
   const auto deadline = Clock::now() + Seconds(seconds);
-  count_spinners(1);
+  const int spins = seconds > 0;
+  count_spinners(spins);
   ++receive.waiters;
-  // A message that pauses the receive, or any other for Python, must not wait for the deadline.
-  while (!is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline) {
+  do {
     const uint32_t seen = receive.changes;
     lock.unlock();
     epoll_event ready[16];
@@ -79,8 +99,9 @@ bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seco
       sched_yield();  // Any thread that has work for this core comes first.
     while (!lock.try_lock()) sched_yield();
     for (int n = 0; n < count; ++n) read(ready[n].data.u64);
-  }
-  count_spinners(-1);
+    // The caller has the GIL, and a message for Python must not wait for the deadline.
+  } while (!is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline);
+  count_spinners(-spins);
   return end_wait(receive, layer);
 }
 
@@ -101,9 +122,8 @@ bool Dispatcher::sleep(Receive& receive, std::optional<size_t> layer, double sec
 
 bool Dispatcher::end_wait(Receive& receive, std::optional<size_t> layer) {
   --receive.waiters;
-  if (is_ready(receive, layer)) return true;
   signal();
-  return false;
+  return is_ready(receive, layer);
 }
 
 }  // namespace tensorferry

@@ -93,7 +93,7 @@ int main() {
       Gate gate;
       std::unique_lock lock(python);
       auto receive = dispatcher.expect(n, {request}, {request, {{{block}, 0, rows}}, ""}, gate);
-      catch_up();
+      dispatcher.resume();
       lock.unlock();
       for (int layer : {0, 1}) announce(control[layer], request, rows, layer);
       if (n % 5) {
@@ -101,7 +101,8 @@ int main() {
           require(dispatcher.spin(*receive, 0, 1e-4) || dispatcher.sleep(*receive, 0, 20));
         require(dispatcher.spin(*receive, {}, 1e-4) || dispatcher.sleep(*receive, {}, 20));
         require(blocks[rows * kRow - 1] && blocks[kLayer + rows * kRow - 1]);
-        ++arrived;
+        arrived += !dispatcher.copies_of(*receive).empty();
+        dispatcher.discard(*receive);
       } else {
         std::this_thread::sleep_for(std::chrono::microseconds(n));
         ++cancelled;

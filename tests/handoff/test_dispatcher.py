@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import itertools
+import linecache
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -40,6 +43,23 @@ def assert_has(cache, start=0, end=TOKENS):
         assert (tensor == expected).all()
 
 
+def is_in_place(incoming):
+    """Whether the dispatcher has all of it, though Python may not know yet."""
+    return incoming._job._dispatcher.native.has(incoming._job.expectation, None)
+
+
+@contextlib.contextmanager
+def held_up(reactor):
+    """Its thread does nothing meanwhile, as if it could not get the GIL."""
+    is_held_up, resume = threading.Event(), threading.Event()
+    reactor.post(lambda: reactor.lock.defer(lambda: (is_held_up.set(), resume.wait(60))))
+    try:
+        assert is_held_up.wait(20)
+        yield
+    finally:
+        resume.set()
+
+
 class Prefill:
     """Once it has written, none of its Python runs until `seconds` have passed."""
 
@@ -48,6 +68,7 @@ class Prefill:
 
     def connect(self, address):
         self.link = self.endpoint.connect([address])
+        self.link.write_cache("first", SOURCE, 1).result(20)  # So both sides are set up.
 
     def write_and_keep_the_gil(self, seconds):
         self.sent = [self.link.write_cache("r", SOURCE, TOKENS, layer=n) for n in range(3)]
@@ -58,12 +79,13 @@ class Prefill:
 def test_a_hand_off_ends_while_neither_side_can_run_python(spawn, closing, transport):
     cache = pool(filled=False)
     decode, prefill = closing(KVEndpoint(cache, transport=transport)), spawn(Prefill, transport)
+    first = decode.expect("first", DESTINATION, 1)
     prefill.call("connect", decode.address)
-    eventually(lambda: decode._endpoint._receiver.dispatcher.senders)
+    first.wait(timeout=20)
     incoming = decode.expect("r", DESTINATION, TOKENS)
     with decode._endpoint._reactor.lock:  # All of this side's Python needs it.
         prefill.start("write_and_keep_the_gil", 60)
-        eventually(incoming._job.is_in_place, 20)
+        eventually(lambda: is_in_place(incoming), 20)
         assert_has(cache)
     assert incoming.done()
     assert incoming.wait(timeout=0).nbytes == TOKENS * 3 * 2 * 2 * 256 * 2
@@ -125,7 +147,7 @@ def test_a_write_after_an_abort_never_reaches_the_aborted_receive(closing):
         link.abort("r")
         link.write_cache("r", SOURCE, TOKENS)
         link.write_cache("s", SOURCE, 1)
-        eventually(later._job.is_in_place, 20)
+        eventually(lambda: is_in_place(later), 20)
     with pytest.raises(Aborted, match="aborted request 'r'"):
         aborted.wait(timeout=20)
     assert_has(cache, 0, 1)
@@ -152,3 +174,60 @@ def test_python_repeats_the_selection_that_it_never_saw(closing):
 def test_the_dispatcher_and_the_stripes_have_no_data_race(tmp_path):
     sources = ["tests/handoff/dispatcher_stress.cpp", *HANDOFF_SOURCES]
     assert min(run_sanitized(tmp_path, "thread", sources)) > 0
+
+
+def test_a_caller_that_polls_needs_no_other_python_thread(closing):
+    decode, prefill = closing(KVEndpoint(pool(filled=False))), closing(KVEndpoint(pool()))
+    link = prefill.connect([decode.address])
+    eventually(lambda: decode._endpoint._receiver.dispatcher.senders)
+    with held_up(decode._endpoint._reactor):
+        incoming = decode.expect("r", DESTINATION, TOKENS)
+        sent = link.write_cache("r", SOURCE, TOKENS)
+        eventually(incoming.done, 20)
+        assert sent.result(20).nbytes == incoming.wait(timeout=0).nbytes
+
+
+@pytest.mark.parametrize("call", ["done", "wait"])
+def test_an_interrupt_at_any_line_harms_no_other_request_and_leaves_an_outcome(closing, call):
+    decode, prefill = closing(KVEndpoint(pool(filled=False))), closing(KVEndpoint(pool()))
+    link, reactor = prefill.connect([decode.address]), decode._endpoint._reactor
+    eventually(lambda: decode._endpoint._receiver.dispatcher.senders)
+    for line in itertools.count():
+        mine, other = (decode.expect(f"{name} {line}", [0], 1) for name in ("mine", "other"))
+        with held_up(reactor):
+            link.write_cache(f"later {line}", SOURCE, TOKENS, layer=0)
+            for name in "other", "mine":
+                link.write_cache(f"{name} {line}", [0], 1)
+            eventually(lambda: is_in_place(mine), 20)  # noqa: B023
+            was_interrupted = interrupt_at(line, getattr(mine, call))
+        other.wait(timeout=20)
+        with contextlib.suppress(Aborted):
+            assert mine.wait(timeout=20).nbytes == 3 * 2 * 2 * 256 * 2
+        for layer in 1, 2:
+            link.write_cache(f"later {line}", SOURCE, TOKENS, layer=layer)
+        decode.expect(f"later {line}", DESTINATION, TOKENS).wait(timeout=20)
+        if not was_interrupted:
+            break
+    assert line > 20
+
+
+def interrupt_at(line, call):
+    """Whether the call got that far in the hand-off's code, where a signal handler then raised."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        is_ours = "tensorferry/handoff" in frame.f_code.co_filename
+        # Python runs no handler between the end of a `with` block and its exit.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()[:5] == "with "
+        if is_ours and event == "line" and not is_with and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False

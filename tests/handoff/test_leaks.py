@@ -90,6 +90,7 @@ def test_cancelled_receives_with_a_silent_sender_and_unfetched_offers(spawn, the
 
 def test_a_sender_with_no_expect_cannot_grow_the_receiver(here, there):
     prefill, decode = join(here(), there())
+    hand_over(prefill, decode, "first")  # So decode has finished setting up.
     before, blocks = usage(decode.process.pid), 1 << 17  # A table of 1 MiB.
     table = [0] * blocks
     refused = []

@@ -97,12 +97,15 @@ def test_blocks_reused_in_the_middle_of_a_copy_never_pass(here, there, transport
     prefill.compute("r", *WHOLE)
     last_layer = prefill.pools[0]["values"][-1].view("u2")
     right, pause, failures = last_layer.copy(), random.Random(0).uniform, 0
-    for attempt in map(str, range(12)):
+    for number in range(300):
+        if number >= 12 and failures:  # On a busy machine, a copy often ends before the cancel.
+            break
+        attempt = str(number)
         with prefill.editing():
             last_layer[...] = right
         decode.call("expect", attempt, *WHOLE)
         prefill.write(attempt, *WHOLE)
-        time.sleep(pause(0, 0.004) * (attempt != "0"))
+        time.sleep(pause(0, 0.004) * (0 < number < 12))
         prefill.cancel(attempt)
         with prefill.editing():
             last_layer[...] = 0

@@ -78,10 +78,11 @@ class _Handle(Closing, Generic[_J]):
         self._check_process()
         try:
             future = begin(limit)
-            future.exception(limit and max(0, started + limit - time.monotonic()))
-        except concurrent.futures.TimeoutError:
-            request = self._job.request
-            self._end(Timeout(f"Request {request!r} was cancelled after waiting {timeout} s."))
+            try:
+                future.exception(limit and max(0, started + limit - time.monotonic()))
+            except concurrent.futures.TimeoutError:
+                request = self._job.request
+                self._end(Timeout(f"Request {request!r} was cancelled after waiting {timeout} s."))
         except BaseException:  # KeyboardInterrupt, for one.
             self.cancel()
             raise
@@ -97,10 +98,8 @@ class Incoming(_Handle[Receive]):
 
     def done(self) -> bool:
         """Whether it has ended, in success or failure. Never waits for a peer."""
-        job = self._job
-        # A busy caller would keep the endpoint's thread from catching up.
-        if self._origin.is_here() and job.is_in_place() and not job.reactor.lock.held():
-            job.advance()
+        if self._origin.is_here() and not self._job.reactor.lock.held():
+            self._job.advance(None, 0)
         return super().done()
 
     def wait(self, *, timeout: float | None = 30) -> Report:
@@ -122,11 +121,6 @@ class Incoming(_Handle[Receive]):
     def _outcome(self, limit: float | None) -> Future[Report]:
         self._job.advance(None, limit)
         return self._job.future
-
-    def _end(self, error: TensorferryError) -> None:
-        if self._origin.is_here():
-            self._job.advance()
-        super()._end(error)
 
     def _before_reporting(self) -> None:
         self._job.flush()

@@ -49,9 +49,12 @@ class Job:
 
     def end(self, error: TensorferryError | None = None) -> None:
         """Does nothing the second time. The future completes once the lock is released."""
-        if self.end_without_outcome(error):
-            self._outcome = error or self._report()
-            self._complete_soon()
+        if not self.ended:
+            self._outcome = error or self._report()  # First, so that an interrupt leaves one.
+            try:
+                self.end_without_outcome(error)
+            finally:
+                self._complete_soon()
 
     def _complete_soon(self) -> None:
         self.reactor.lock.defer(self.complete_future)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorferry import _native
+from tensorferry.errors import PeerLost
 from tensorferry.handoff.messages import Announce
 from tensorferry.limits import naming_limits
 from tensorferry.net.reactor import Reactor
@@ -27,11 +28,11 @@ if TYPE_CHECKING:
 
 _MESSAGE, _SELECTION, _COPIED, _CLOSED = range(4)
 _SPIN_SECONDS = 250e-6
-_MOST_ROUNDS = 8  # Of one `catch_up`, so that a busy sender cannot keep the caller.
+_MOST_ROUNDS = 8  # Of one `catch_up`, so that a busy sender cannot keep the lock.
 
 
 class Dispatcher:
-    """Used under the reactor's lock, but for `wait`. It starts with its first sender."""
+    """Used under the reactor's lock, but for `advance`. It starts with its first sender."""
 
     def __init__(
         self,
@@ -49,7 +50,6 @@ class Dispatcher:
         self._on_selection, self._on_copied = on_selection, on_copied
         self._events: collections.deque[tuple[int, int, Any]] = collections.deque()
         self._signal: socket.socket | None = None
-        self._descriptors = contextlib.ExitStack()
 
     def add(self, peer: "Producer", *route: Any) -> None:
         if self._signal is None:
@@ -58,7 +58,7 @@ class Dispatcher:
         self.senders[peer.number] = peer
 
     def catch_up(self) -> None:
-        """Handle the events so far."""
+        """Handle the events so far. Never on a caller's thread, where a signal could lose one."""
         events = self._events
         try:
             for _ in range(_MOST_ROUNDS):
@@ -71,14 +71,34 @@ class Dispatcher:
             if events:
                 self.native.remind()
 
-    def wait(
+    def resume(self) -> None:
+        """Let new receives be matched natively, unless messages have come before them."""
+        if not self._events:
+            self.native.resume()
+
+    def advance(
         self, expectation: _native.Expectation, layer: int | None, limit: float | None
     ) -> None:
-        """Until the layer or the whole is in place, only Python can tell, or the time is up."""
+        """Wait until the layer or the whole is in place, only Python can tell, or the time is up.
+
+        If the whole is, it is completed on this thread: a busy caller would keep the reactor from
+        that. Call it without the lock.
+        """
+        native = self.native
         deadline = time.monotonic() + (left := math.inf if limit is None else limit)
-        ready = self.native.spin(expectation, layer, min(left, _SPIN_SECONDS))
-        while not ready and (left := deadline - time.monotonic()) > 0:
-            ready = self.native.sleep(expectation, layer, left)
+        try:
+            ready = native.spin(expectation, layer, min(left, _SPIN_SECONDS))
+            while not ready and (left := deadline - time.monotonic()) > 0:
+                ready = native.sleep(expectation, layer, left)
+            if ready:
+                with self._reactor.lock:
+                    if copies := native.copies_of(expectation):
+                        for event in copies:
+                            self._handle(*event)
+                        native.discard(expectation)
+        except BaseException:  # The events are still there, and may be handled a second time.
+            native.remind()
+            raise
 
     def close(self) -> None:
         """Its senders have been removed."""
@@ -90,20 +110,27 @@ class Dispatcher:
     @naming_limits
     def _start(self) -> None:
         with contextlib.ExitStack() as stack:
-            epolls = [stack.enter_context(select.epoll()).fileno() for _ in range(2)]
+            senders, sleep = (stack.enter_context(select.epoll()).fileno() for _ in range(2))
             outer, inner = map(stack.enter_context, map(close_on_fork, socket.socketpair()))
             stack.callback(self.native.close)
-            self.native.open(*epolls, outer.fileno(), inner.fileno())
+            self.native.open(senders, sleep, outer.fileno(), inner.fileno())
             self._reactor.watch(outer, lambda _: self.catch_up())
             stack.callback(self._reactor.forget, outer)
-            self._reactor.spawn("dispatch", self._run)
-            self._descriptors = stack.pop_all()
+            descriptors = contextlib.ExitStack()
+            self._reactor.spawn("dispatch", lambda: self._run(descriptors))
+            descriptors.push(stack.pop_all())
         self._signal = outer
 
-    def _run(self) -> None:
-        self.native.run()
-        with self._reactor.lock:
-            self._descriptors.close()
+    def _run(self, descriptors: contextlib.ExitStack) -> None:
+        failure = None
+        try:
+            self.native.run()
+        except (OSError, MemoryError) as cause:
+            failure = repr(cause)
+        with self._reactor.lock, descriptors:
+            for peer in list(self.senders.values()):
+                peer.channel.close(PeerLost(f"Cannot read from {peer.address}: {failure}."))
+            self.close()
 
     def _handle(self, kind: int, number: int, detail: Any) -> None:
         peer = self.senders.get(number)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from tensorferry.errors import Aborted, LayoutMismatch, TensorferryError, Unavailable
-from tensorferry.handoff.job import Job, uncancellable_future
+from tensorferry.handoff.job import Job, Report, uncancellable_future
 from tensorferry.handoff.messages import Key, Selection
 from tensorferry.handoff.receive.coverage import RequestCoverage, Slices
 from tensorferry.handoff.receive.dispatcher import Dispatcher
@@ -59,24 +59,18 @@ class Receive(Job):
 
     def withdraw(self) -> None:
         self._dispatcher.native.withdraw(self.expectation)
-        self.started = self.started or self.expectation.started or None
 
     def unreported(self) -> list[int]:
         """The senders with announcements that the dispatcher has taken, and not yet reported."""
         taken = self._dispatcher.native.taken(self.expectation)
-        return [sender for sender, count in taken.items() if self.reported.get(sender) != count]
+        return [sender for sender, count in taken.items() if self.reported.get(sender, 0) < count]
 
-    def advance(self, layer: int | None = None, limit: float | None = 0) -> None:
-        """Wait for the dispatcher to place one layer or all, and catch up. Call it unlocked."""
-        if not self.ended:
-            if limit != 0:
-                self._dispatcher.wait(self.expectation, layer, limit)
-            with self.reactor.lock:
-                self._dispatcher.catch_up()
-
-    def is_in_place(self) -> bool:
-        """Whether the dispatcher has all of it, though Python may not know yet. Needs no lock."""
-        return self._dispatcher.native.has(self.expectation, None)
+    def advance(self, layer: int | None, limit: float | None) -> None:
+        """As the dispatcher's, and without the lock."""
+        if not (self.ended or self.coverage):
+            self._dispatcher.advance(self.expectation, layer, limit)
+        elif self.ended and isinstance(self._outcome, Report) and not self.future.done():
+            self.complete_future()  # Whoever ended it may have been interrupted.
 
     def arrive(self, claims: Iterable[Slices] = ()) -> None:
         """Record bytes that are in place and verified, and complete whatever they complete."""
@@ -87,7 +81,7 @@ class Receive(Job):
                 coverage.arrive(each)
             is_complete = coverage.complete and not self.unreported()
         else:
-            is_complete = self._nbytes == self.expectation.nbytes
+            is_complete = self._nbytes >= self.expectation.nbytes
         if is_complete:
             self.end()
         elif self._layer_arrivals:
@@ -119,6 +113,11 @@ class Receive(Job):
         if self.coverage and not self.unreported():
             return self.coverage.has(self.layers[layer])
         return self._dispatcher.native.has(self.expectation, layer)
+
+    def _report(self) -> Report:
+        self._nbytes = self.expectation.nbytes  # After an interrupt, a copy may have counted twice.
+        self.started = self.started or self.expectation.started or None
+        return super()._report()
 
     def _complete_soon(self) -> None:
         if self.is_being_written:

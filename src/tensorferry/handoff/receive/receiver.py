@@ -72,7 +72,7 @@ class Receiver:
         for peer, write in writes:
             self._on_announce(peer, request, *write)
         receive.arrive()  # An empty range is complete already.
-        self.dispatcher.catch_up()
+        self.dispatcher.resume()
         return receive
 
     def fetch(
@@ -87,7 +87,7 @@ class Receiver:
         receive = self._begin(selection, writing, dict(tickets.items()))
         receive.begin()
         receive.arrive()
-        self.dispatcher.catch_up()  # So that no answer finds the receive paused.
+        self.dispatcher.resume()
         positions, digest = [(span.start, span.end) for span in selection.spans], selection.digest
         for number, ticket in tickets.items():
             if not receive.ended:
@@ -105,7 +105,6 @@ class Receiver:
 
     def close(self, error: TensorferryError) -> None:
         """Once the caller has released the lock, nothing writes the blocks."""
-        self.dispatcher.catch_up()
         for receive in list(self._senders):
             receive.end(error)
         for receive in self._draining:
@@ -206,7 +205,8 @@ class Receiver:
         holds: list[tuple[int, int]],
         whole: bool,
     ) -> None:
-        receive = self._numbered[number]
+        if not (receive := self._numbered.get(number)):
+            return
         receive.reported[peer.number] = receive.reported.get(peer.number, 0) + len(holds)
         if fetch is not None:
             self._unanswered.discard(fetch)

@@ -9,13 +9,11 @@ import contextlib
 import functools
 import ipaddress
 import socket
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from tensorferry import _native
 from tensorferry._native import Gate, Walk, fence
 from tensorferry.errors import CudaError, Exhausted, TensorferryError
-from tensorferry.limits import start_thread, submit
+from tensorferry.limits import start_thread
 from tensorferry.net.reactor import log
 from tensorferry.net.wire import Message, Wire
 from tensorferry.transfer import windows
@@ -137,7 +135,6 @@ class _TcpPuller(_DataConnections, Puller):
     def __init__(self, wires: list[Wire], hold_region: int) -> None:
         super().__init__(wires)
         self._hold_region = hold_region
-        self._threads = ThreadPoolExecutor(len(wires), "tensorferry-stripe")
 
     def native(self) -> _native.Reader | None:
         if self._wires[0].is_encrypted:
@@ -157,26 +154,25 @@ class _TcpPuller(_DataConnections, Puller):
             return seen
 
         stripes = _native.stripes(destination.walk.nbytes, len(self._wires))
-        if len(stripes) == 1:
-            return [read(self._wires[0], stripes[0])]
-        return self._together(read, stripes)
+        left = iter(list(zip(self._wires, stripes, strict=False)))  # The threads share it.
+        all_seen: list[bytearray] = []
+        failures: list[BaseException] = []
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
-        super().close()
+        def work() -> None:
+            try:
+                for wire, stripe in left:
+                    all_seen.append(read(wire, stripe))
+            except BaseException as error:  # noqa: BLE001 - The caller raises it.
+                failures.append(error)
+                self.interrupt()  # The other stripes must not wait on.
 
-    def _together(
-        self, read: Callable[[Wire, tuple[int, int]], bytearray], stripes: list[tuple[int, int]]
-    ) -> list[bytearray]:
-        """However it ends, no stripe is still being read."""
-        reads = []
-        try:
-            for wire, stripe in zip(self._wires, stripes, strict=False):
-                reads.append(submit(self._threads.submit, read, wire, stripe))
-            for each in wait(reads, return_when=FIRST_EXCEPTION).done:
-                each.result()
-        except BaseException:
-            self.interrupt()
-            wait(reads)
-            raise
-        return [each.result() for each in reads]
+        threads = []
+        with contextlib.suppress(Exhausted, RuntimeError):  # The others take its stripe.
+            for _ in stripes[1:]:
+                threads.append(start_thread("stripe", work))
+        work()
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures.pop(0)
+        return all_seen
