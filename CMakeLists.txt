@@ -28,6 +28,7 @@ nanobind_add_module(_native NOMINSIZE
   native/handoff/waits.cpp
   native/store/index_writer.cpp
   native/store/lookup.cpp
+  native/store/change_server.cpp
   native/store/store.cpp
 )
 target_compile_features(_native PRIVATE cxx_std_17)

@@ -146,8 +146,8 @@ void IndexWriter::unlink(const Entry& entry) {
 
 void IndexWriter::retire(const Entry& entry) {
   retired_.push_back({entry.offset, entry.extent()});
-  newly_retired_bytes += entry.extent();
-  ++newly_retired;
+  newly_retired_bytes_ += entry.extent();
+  ++newly_retired_;
 }
 
 void IndexWriter::reclaim(const Pinned& pinned) {
@@ -163,7 +163,8 @@ void IndexWriter::reclaim(const Pinned& pinned) {
     }
   }
   if (run.nbytes) allocator_.give(run.address, run.nbytes);
-  newly_retired_bytes = newly_retired = 0;
+  newly_retired_bytes_ = newly_retired_ = 0;
+  pins_seen_ = pinned.size();
 }
 
 void IndexWriter::compact(const Pinned& pinned, int64_t nbytes) {

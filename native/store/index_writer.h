@@ -31,6 +31,10 @@ class IndexWriter {
   // All of them or none.
   std::optional<Reservation> reserve(const Keys& keys, const std::vector<int64_t>& sizes);
   void discard(Reservation& reservation);
+  // The first of `count` versions that no value has had.
+  uint64_t new_versions(uint64_t count) { return (next_version_ += count) - count; }
+  // Whether the table has room for that many more keys, and stays quick to probe.
+  bool can_index(uint64_t keys) const { return count + keys <= index_.header().slots * 3 / 4; }
   // Makes them all visible at once, with versions from `version` up. The table must have room.
   void publish(Reservation& reservation, uint64_t version, int64_t expires, bool cache);
   // The same, for entries that have their own version, expiry and kind. Version 0 discards one.
@@ -39,6 +43,10 @@ class IndexWriter {
   void mark_chained(const Keys& keys);
   std::optional<Entry> find(std::string_view key) const;
 
+  // Reading the pins costs in proportion to their number, so it waits for enough to free.
+  bool should_reclaim() const {
+    return newly_retired_bytes_ >= 1 << 20 || newly_retired_ > 256 + pins_seen_ / 8;
+  }
   // Frees what was replaced, removed or discarded, unless it is pinned. Read the pins after that.
   void reclaim(const Pinned& pinned);
   // Slides unpinned records down until a hole of `nbytes` appears. Read the pins after
@@ -57,8 +65,7 @@ class IndexWriter {
   const Index& index() const { return index_; }
   const Allocator& allocator() const { return allocator_; }
   int64_t count = 0, cache_count = 0;
-  int64_t plain_bytes = 0;                             // Of the records that are not cache values.
-  int64_t newly_retired_bytes = 0, newly_retired = 0;  // Since the last `reclaim`.
+  int64_t plain_bytes = 0;  // Of the records that are not cache values.
 
  private:
   void retire(const Entry& entry);
@@ -67,6 +74,9 @@ class IndexWriter {
   Index index_;
   Allocator allocator_;
   std::vector<Span> retired_;  // Offsets and sizes that readers may still have pinned.
+  int64_t newly_retired_bytes_ = 0, newly_retired_ = 0;  // Since the last `reclaim`,
+  int64_t pins_seen_ = 0;                                // which was given this many.
+  uint64_t next_version_ = 1;
 };
 
 }  // namespace tensorferry

@@ -157,8 +157,9 @@ void bind_index_writer(nb::module_& module) {
       .def_ro("count", &IndexWriter::count)
       .def_ro("cache_count", &IndexWriter::cache_count)
       .def_ro("plain_bytes", &IndexWriter::plain_bytes)
-      .def_ro("newly_retired", &IndexWriter::newly_retired)
-      .def_ro("newly_retired_bytes", &IndexWriter::newly_retired_bytes)
+      .def("should_reclaim", &IndexWriter::should_reclaim)
+      .def("can_index", &IndexWriter::can_index)
+      .def("new_versions", &IndexWriter::new_versions)
       .def_prop_ro("free", [](const IndexWriter& writer) { return writer.allocator().free(); })
       .def("come_alive", &IndexWriter::come_alive)
       .def("extend", &IndexWriter::extend)
@@ -219,9 +220,12 @@ void bind_index_writer(nb::module_& module) {
 
 }  // namespace
 
+void bind_change_server(nb::module_& module);
+
 void bind_store(nb::module_& module) {
   bind_reader(module);
   bind_index_writer(module);
+  bind_change_server(module);
 }
 
 }  // namespace tensorferry

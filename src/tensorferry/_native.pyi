@@ -247,17 +247,41 @@ class Reservation:
     count: int
     offsets: list[int]
 
+class ChangeServer:
+    """See native/store/change_server.cpp. Its totals are of the values that it has stored."""
+
+    writes: int
+    written_bytes: int
+    def __init__(self, index: IndexWriter, epoll: int, lock: object, /) -> None: ...
+    def poll(
+        self,
+        seconds: float | None,
+        clients: dict[int, tuple[bytearray, bytearray, Any]],
+        on_put: Callable[[list[str], int, bool], None],
+        every_put: bool,
+        on_delete: Callable[[list[str]], None],
+        /,
+    ) -> list[tuple[int, int]]:
+        """As `epoll.poll`, without the events that it has served.
+
+        `clients` gives each Unix socket's unparsed bytes, unsent bytes and owner. It serves those
+        with no such bytes, whose owner has not `ended`. The callbacks come after a reply, and
+        still under the lock. `on_put` gets the keys, expiry and cache flag, of `every_put` or else
+        of those that expire.
+        """
+
 class IndexWriter:
     """See native/store/index_writer.h. It does not keep its two mappings alive."""
 
     count: int
     cache_count: int
     plain_bytes: int
-    newly_retired: int
-    newly_retired_bytes: int
     free: int
     def __init__(self, index: NDArray[Any], arena: NDArray[Any], /) -> None: ...
     def come_alive(self) -> None: ...
+    def should_reclaim(self) -> bool: ...
+    def can_index(self, keys: int, /) -> bool: ...
+    def new_versions(self, count: int, /) -> int: ...
     def extend(self, offset: int, nbytes: int, /) -> None: ...
     def rehash(self, slots: int, /) -> None: ...
     def reserve(self, keys: Sequence[str], sizes: Sequence[int], /) -> Reservation | None: ...

@@ -49,8 +49,6 @@ class Arena:
         self.index = _native.IndexWriter(self.index_memory.memory, self.data.memory)
         self._client_pins = client_pins
         self._lent: Counter[int] = Counter()
-        self._pins_seen = 0
-        self._version = 1
         self._cold: deque[tuple[str, int]] = deque()
         self._cold_is_cache_only = False
         self._cold_until = 0  # `_cold` has had every value that was last used before this time.
@@ -86,8 +84,7 @@ class Arena:
     def reserve(self, keys: Sequence[str], sizes: Sequence[int]) -> _native.Reservation | None:
         """From free space, or else by growing. Warm space is reused before any is added."""
         index = self.index
-        # Reading the pins costs in proportion to their number, so it waits for enough to free.
-        if index.newly_retired_bytes >= 1 << 20 or index.newly_retired > 256 + self._pins_seen // 8:
+        if index.should_reclaim():
             self.reclaim()
         if reservation := index.reserve(keys, sizes):
             return reservation
@@ -122,8 +119,7 @@ class Arena:
 
     def new_versions(self, count: int) -> int:
         """The first of `count` versions that no value has had."""
-        self._version += count
-        return self._version - count
+        return self.index.new_versions(count)
 
     def publish(
         self, reservation: _native.Reservation, version: int, expires: int, cache: bool
@@ -134,10 +130,9 @@ class Arena:
 
     def prepare(self, reservation: _native.Reservation) -> None:
         """Make room in the index to publish it, or else discard it."""
-        keys = self.index.count + reservation.count
         try:
-            if keys > self._slots * 3 // 4:
-                self._grow_index(keys)
+            if not self.index.can_index(reservation.count):
+                self._grow_index(self.index.count + reservation.count)
         except StoreFull:
             self.index.discard(reservation)
             raise
@@ -186,9 +181,7 @@ class Arena:
 
     def pinned(self) -> list[int]:
         _native.fence()  # Pins are read after the index has changed: see native/store/index.h.
-        pinned = sorted([*self._client_pins(), *self._lent])
-        self._pins_seen = len(pinned)
-        return pinned
+        return sorted([*self._client_pins(), *self._lent])
 
     def _grow_index(self, keys: int) -> None:
         slots = self._slots

@@ -114,6 +114,15 @@ class Contents:
     ) -> None:
         expires = expiry(ttl)
         self.arena.publish(reservation, self.arena.new_versions(len(keys)), expires, cache)
+        self.was_set(keys, expires, cache)
+
+    @property
+    def tracks_keys(self) -> bool:
+        """Whether `was_set` has work for a value that never expires."""
+        return bool(self.tier or self._blocks)
+
+    def was_set(self, keys: list[str], expires: int, cache: bool) -> None:
+        """Follows their publishing, before the lock is released."""
         if not cache:
             self._blocks.forget(keys)
         if self.tier:
@@ -141,6 +150,10 @@ class Contents:
 
     def remove(self, keys: list[str]) -> None:
         self.arena.index.remove(keys)
+        self.was_removed(keys)
+
+    def was_removed(self, keys: list[str]) -> None:
+        """Follows their removal from the index, before the lock is released."""
         self._blocks.forget(keys)
         if self.tier:
             self.tier.was_removed(keys)

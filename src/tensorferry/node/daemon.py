@@ -38,6 +38,7 @@ from tensorferry.node.disk import Disk
 from tensorferry.node.eviction import Blocks
 from tensorferry.node.gateway import Gateway
 from tensorferry.node.loans import Lender
+from tensorferry.node.native_service import NativeStoreService
 from tensorferry.node.pins import PinTables
 from tensorferry.node.queues.cluster import ClusterQueueService
 from tensorferry.node.queues.journal import Journal
@@ -105,7 +106,7 @@ def assemble(
         stats = ClusterStatsService(calls, local_stats, member, fetcher)
     else:
         member = None
-        store = StoreService(reactor, calls, contents, lender)
+        store = NativeStoreService(reactor, calls, contents, lender)
         queue_service = QueueService(
             reactor, calls, contents, queues, waiting, Router(calls, [store]), contents.remove
         )

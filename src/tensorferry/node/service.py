@@ -41,6 +41,10 @@ class StoreService(Service):
             protocol.Flush: self._flush,
         }
 
+    def written(self) -> tuple[int, int]:
+        """Values and bytes, since the node started."""
+        return self.writes, self.written_bytes
+
     def _put(self, call: Call, request: protocol.Put) -> None:
         sizes = list(map(len, request.values))
         reservation = self._contents.reserve(request.keys, sizes)
@@ -73,6 +77,9 @@ class StoreService(Service):
     ) -> None:
         self._contents.publish(reservation, keys, request.ttl, request.cache)
         self._written(call, sizes)  # Now, so that the client need not wait for the rest.
+        self._wake(keys)
+
+    def _wake(self, keys: list[str]) -> None:
         for key in self._waiting.keys() & keys if self._waiting else ():
             for waiter in list(self._waiting.get(key, ())):
                 self._stop_waiting(waiter)

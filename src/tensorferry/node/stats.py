@@ -41,12 +41,13 @@ class StatsService(Service):
                 pins=len(pins), pinned=sum(pins.values())
             )
         reads, read_bytes = self._pins.reads()
+        writes, written_bytes = self._store.written()
         return self._contents.stats() | {
             "pinned": sum(pinned.values()),
             "reads": self._lender.reads + reads,
             "read_bytes": self._lender.read_bytes + read_bytes,
-            "writes": self._store.writes,
-            "written_bytes": self._store.written_bytes,
+            "writes": writes,
+            "written_bytes": written_bytes,
             "connections": len(self._channels),
             "clients": [{"pid": pid, **held} for pid, held in sorted(clients.items())],
             "queues": {name: queue.stats() for name, queue in sorted(self._queues.items())},
