@@ -2,138 +2,79 @@
 // It accepts only what msgspec would decode to the same request, and leaves the rest to msgspec.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
+#include <algorithm>
 #include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
+
+#include "../wire/inbox.h"
+#include "../wire/msgpack.h"
 
 namespace tensorferry {
 
 // The views are of the frame that it was parsed from.
 struct Change {
   bool is_delete;
-  std::string_view id;  // Still encoded.
+  int64_t id;
   std::vector<std::string_view> keys, values;
   double ttl;  // Of a Put. Negative for none.
   bool cache;
   std::optional<uint64_t> version;  // Of a Delete.
 };
 
-class ChangeParser {
- public:
-  // Takes a whole frame off the front of `data`, or else returns false and leaves it.
-  static bool take(std::string_view& data, Change& change) {
-    if (data.size() < 4) return false;
-    size_t size = 0;
-    for (int i = 3; i >= 0; --i) size = size << 8 | uint8_t(data[i]);
-    if (size > data.size() - 4 || !ChangeParser(data.substr(4, size)).parse(change)) return false;
-    data.remove_prefix(4 + size);
-    return true;
+// Throws Malformed, or returns false, for anything but a usual Put or Delete.
+inline bool read_change(Unpacker message, Change& change) {
+  constexpr size_t kMaxKeyBytes = 4096;
+  constexpr double kMaxTtl = 1e9;  // So that an expiry fits in 63 bits.
+  const size_t items = message.array();
+  const std::string_view kind = message.text();
+  change.is_delete = kind == "Delete";
+  if (change.is_delete ? items != 4 : kind != "Put" || items != 6) return false;
+  change.id = message.integer();
+  change.keys.clear();
+  change.values.clear();
+  for (size_t left = message.array(); left--;) {
+    const std::string_view key = change.keys.emplace_back(message.text());
+    auto is_ascii = [](uint8_t letter) { return letter < 0x80; };
+    if (key.size() > kMaxKeyBytes || !std::all_of(key.begin(), key.end(), is_ascii)) return false;
   }
-
- private:
-  static constexpr std::string_view kNone = "\xc0";
-  static constexpr size_t kMaxKeyBytes = 4096;
-  static constexpr double kMaxTtl = 1e9;  // So that an expiry fits in 63 bits.
-
-  explicit ChangeParser(std::string_view body) : rest_(body) {}
-
-  bool parse(Change& change) {
-    change.is_delete = skip(
-        "\x94\xa6"
-        "Delete");
-    if (!change.is_delete && !skip("\x96\xa3Put")) return false;
-    const char* start = rest_.data();
-    integer();
-    change.id = {start, size_t(rest_.data() - start)};
-    change.keys.clear();
-    change.values.clear();
-    for (size_t left = array(); left && sound_; --left) change.keys.push_back(key());
-    if (change.is_delete) {
-      change.version = skip(kNone) ? std::nullopt : std::optional(integer());
-    } else {
-      for (size_t left = array(); left && sound_; --left) change.values.push_back(value());
-      change.ttl = skip(kNone) ? -1 : ttl();
-      change.cache = skip("\xc3");
-      require((change.cache || skip("\xc2")) && change.keys.size() == change.values.size());
-    }
-    return sound_ && rest_.empty() && !change.keys.empty();
+  if (change.is_delete) {
+    change.version.reset();
+    if (!message.skip_nil() && int64_t(change.version.emplace(message.integer())) < 0) return false;
+  } else {
+    message.array(change.keys.size());
+    while (change.values.size() < change.keys.size())
+      if (change.values.emplace_back(message.binary()).empty()) return false;
+    const bool expires = !message.skip_nil();
+    change.ttl = expires ? message.real() : -1;
+    if (expires && !(change.ttl >= 0 && change.ttl <= kMaxTtl)) return false;
+    change.cache = message.boolean();
   }
+  message.end();
+  return change.id >= 0 && !change.keys.empty();
+}
 
-  uint64_t integer() {
-    uint8_t tag = number(1);
-    if (tag < 0x80) return tag;
-    require(tag >> 2 == 0xcc >> 2);
-    return number(1 << (tag & 3));
+// Takes a whole frame off the front of `data`, or else returns false and leaves it.
+inline bool take_change(std::string_view& data, Change& change) {
+  const std::string_view frame = Inbox::first_frame(data);
+  try {
+    if (frame.empty() || !read_change(Unpacker(frame.substr(Inbox::kHeader)), change)) return false;
+  } catch (const Malformed&) {
+    return false;
   }
+  data.remove_prefix(frame.size());
+  return true;
+}
 
-  size_t array() {
-    uint8_t tag = number(1);
-    require(tag >> 4 == 9 || tag == 0xdc);
-    return tag == 0xdc ? number(2) : tag & 15;
+// A whole frame.
+inline std::string reply_to(const Change& change, int64_t deleted) {
+  Packer reply;
+  reply.array(change.is_delete ? 3 : 2);
+  reply.text("Reply");
+  reply.integer(change.id);
+  if (change.is_delete) {
+    reply.array(1);
+    reply.integer(deleted);
   }
-
-  std::string_view key() {
-    uint8_t tag = number(1);
-    require(tag >> 5 == 5 || tag == 0xd9 || tag == 0xda);
-    std::string_view text = bytes(tag >> 5 == 5 ? tag & 31 : number(tag == 0xd9 ? 1 : 2));
-    require(text.size() <= kMaxKeyBytes);
-    for (uint8_t letter : text) require(letter < 0x80);
-    return text;
-  }
-
-  std::string_view value() {
-    uint8_t tag = number(1);
-    require(tag == 0xc4 || tag == 0xc5);
-    std::string_view data = bytes(number(tag == 0xc4 ? 1 : 2));
-    require(!data.empty());
-    return data;
-  }
-
-  double ttl() {
-    uint8_t tag = number(1);
-    uint64_t bits = number(8);
-    double seconds;
-    std::memcpy(&seconds, &bits, sizeof seconds);
-    require(tag == 0xcb && seconds >= 0 && seconds <= kMaxTtl);
-    return seconds;
-  }
-
-  uint64_t number(size_t nbytes) {
-    uint64_t result = 0;
-    for (uint8_t byte : bytes(nbytes)) result = result << 8 | byte;
-    return result;
-  }
-
-  // Only these two read the body.
-  bool skip(std::string_view wanted) {
-    if (rest_.substr(0, wanted.size()) != wanted) return false;
-    rest_.remove_prefix(wanted.size());
-    return true;
-  }
-
-  std::string_view bytes(size_t nbytes) {
-    require(nbytes <= rest_.size());
-    std::string_view taken = rest_.substr(0, nbytes);
-    rest_.remove_prefix(taken.size());
-    return taken;
-  }
-
-  void require(bool condition) { sound_ &= condition; }
-
-  std::string_view rest_;
-  bool sound_ = true;
-};
-
-// A whole frame. `deleted` is at most the number of keys, which has 16 bits.
-inline std::string reply_to(const Change& change, uint16_t deleted) {
-  std::string frame(4, '\0');
-  frame.append(change.is_delete ? "\x93" : "\x92").append("\xa5Reply").append(change.id);
-  if (change.is_delete) frame.append({'\x91', '\xcd', char(deleted >> 8), char(deleted)});
-  frame[0] = frame.size() - 4;
-  return frame;
+  return reply.frame();
 }
 
 }  // namespace tensorferry

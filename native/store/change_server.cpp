@@ -87,7 +87,7 @@ class ChangeServer {
     const ssize_t peeked = recv(socket, buffer_, sizeof buffer_, MSG_PEEK | MSG_DONTWAIT);
     std::string_view rest(buffer_, std::max<ssize_t>(peeked, 0));
     char* frame = buffer_;
-    while (ChangeParser::take(rest, change_) && has_room(socket)) {
+    while (take_change(rest, change_) && has_room(socket)) {
       int64_t expires = 0, deleted = 0;
       if (!(change_.is_delete ? remove(deleted) : store(expires))) break;
       const std::string reply = reply_to(change_, deleted);

@@ -29,17 +29,21 @@ class Inbox {
     return true;
   }
 
-  // The next whole frame with its header, valid until `receive`. Empty if there is none. A frame
-  // that is too long is cut to its header, so no message can be read from it.
+  // The next frame, as `first_frame` gives it. It is valid until `receive`.
   std::string_view next() {
-    const std::string_view rest = std::string_view(data_).substr(taken_);
-    if (rest.size() < kHeader) return {};
+    const std::string_view frame = first_frame(std::string_view(data_).substr(taken_));
+    taken_ += frame.size();
+    return frame;
+  }
+
+  // With its header, or empty unless it is whole. A frame that is too long is cut to its header, so
+  // no message can be read from it.
+  static std::string_view first_frame(std::string_view data) {
+    if (data.size() < kHeader) return {};
     uint32_t length;
-    std::memcpy(&length, rest.data(), kHeader);
+    std::memcpy(&length, data.data(), kHeader);
     const size_t nbytes = kHeader + (length > kMaxFrame ? 0 : length);
-    if (rest.size() < nbytes) return {};
-    taken_ += nbytes;
-    return rest.substr(0, nbytes);
+    return data.substr(0, data.size() < nbytes ? 0 : nbytes);
   }
 
  private:

@@ -35,6 +35,19 @@ class Unpacker {
     return bits;
   }
 
+  bool boolean() {
+    const uint8_t tag = number(1);
+    return require(tag == 0xc2 || tag == 0xc3), tag == 0xc3;
+  }
+
+  double real() {
+    require(number(1) == 0xcb);
+    const uint64_t bits = number(8);
+    double value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
   // The number of items, which follow.
   size_t array() {
     const uint8_t tag = number(1);

@@ -41,7 +41,7 @@ class Channel:
         self._reactor = reactor
         self._wire = wire
         self._handlers: _Handlers | None = _Handlers(on_message, on_close, on_drain)
-        self._stream = MessageStream(wire, kinds | Ping)
+        self.stream = MessageStream(wire, kinds | Ping)
         self._reads = reads
         if not reads:
             return
@@ -55,19 +55,19 @@ class Channel:
 
     @property
     def is_congested(self) -> bool:
-        return len(self._stream.backlog) > _CONGESTED_BACKLOG
+        return len(self.stream.backlog) > _CONGESTED_BACKLOG
 
     def send(self, message: Message) -> None:
         """Never raises and never calls back: a failure closes the channel later."""
-        backlog = len(self._stream.backlog)
-        if not self._handlers or backlog > _MAX_BACKLOG or self._stream.send(message):
+        backlog = len(self.stream.backlog)
+        if not self._handlers or backlog > _MAX_BACKLOG or self.stream.send(message):
             return
         if not backlog and self._reads:
             self._reactor.watch_writes(self._wire.socket, True)
         elif not backlog:
             self._reactor.forget(self._wire.socket)  # A send may have emptied the last backlog.
             self._reactor.watch(self._wire.socket, self._on_writable, select.EPOLLOUT)
-        if len(self._stream.backlog) > _MAX_BACKLOG:
+        if len(self.stream.backlog) > _MAX_BACKLOG:
             error = PeerLost(f"The peer at {self._wire.peer} has stopped reading its messages.")
             self._reactor.call_later(0, lambda: self.close(error))
 
@@ -76,29 +76,29 @@ class Channel:
             return
         handlers, self._handlers = self._handlers, None
         self._reactor.forget(self._wire.socket)
-        self._stream.inbox.clear()
-        self._stream.backlog.clear()
+        self.stream.inbox.clear()
+        self.stream.backlog.clear()
         with contextlib.closing(self._wire):
             handlers.on_close(error)
 
     def deliver(self, frame: bytes, handle: Callable[[Any], object] | None = None) -> None:
         """Pass a frame's message to `handle`, or else to `on_message`."""
-        self._dispatch(lambda: self._stream.inbox.add(frame), handle)
+        self._dispatch(lambda: self.stream.inbox.add(frame), handle)
 
     def lose(self, cause: OSError) -> None:
         self.close(self._wire.lost(cause))
 
     def _on_writable(self, events: int) -> None:
-        if self._stream.flush():
+        if self.stream.flush():
             self._reactor.forget(self._wire.socket)
 
     def _on_ready(self, events: int) -> None:
-        backlog = len(self._stream.backlog)
+        backlog = len(self.stream.backlog)
         if events & select.EPOLLOUT and backlog <= _MAX_BACKLOG and self._handlers:
-            is_sent = not backlog or self._stream.flush()
+            is_sent = not backlog or self.stream.flush()
             self._reactor.watch_writes(self._wire.socket, not is_sent)
             self._handlers.on_drain()
-        self._dispatch(self._stream.receive, None)
+        self._dispatch(self.stream.receive, None)
 
     def _dispatch(
         self, receive: Callable[[], list[Any] | None], handle: Callable[[Any], object] | None

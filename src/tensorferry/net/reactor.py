@@ -25,24 +25,24 @@ class Monitor:
     """A lock that runs deferred calls after its release, so users' callbacks never run under it."""
 
     def __init__(self) -> None:
-        self._lock: Any = threading.RLock()  # Never re-entered, but it knows its owner.
+        self.raw: Any = threading.RLock()  # Never re-entered, but it knows its owner.
         self._deferred: list[Callable[[], object]] = []
 
     def held(self) -> bool:
         """Whether the calling thread holds it."""
-        return bool(self._lock._is_owned())
+        return bool(self.raw._is_owned())
 
     def __enter__(self) -> None:
-        if self._lock._is_owned():
+        if self.raw._is_owned():
             raise RuntimeError("A signal handler or finalizer cannot make this call.")
-        self._lock.acquire()
+        self.raw.acquire()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if not self._deferred:
-            self._lock.release()
+            self.raw.release()
             return
         deferred, self._deferred = self._deferred, []
-        self._lock.release()
+        self.raw.release()
         failure = None
         for call in deferred:
             try:
@@ -72,7 +72,9 @@ class Reactor:
         self._wakes_at = _NEVER
         self._threads: set[threading.Thread] = set()
         with contextlib.ExitStack() as on_failure:
-            self._epoll = on_failure.enter_context(select.epoll())
+            self.epoll = on_failure.enter_context(select.epoll())
+            # It waits, without the lock. A replacement may serve some events itself.
+            self.poll: Callable[[float | None, int], list[tuple[int, int]]] = self.epoll.poll
             pair = map(close_on_fork, socket.socketpair())
             self._wakeup, self._wakeup_reader = map(on_failure.enter_context, pair)
             self._wakeup.setblocking(False)
@@ -90,14 +92,14 @@ class Reactor:
         """Call `handler(events)` whenever the socket may be readable, or ready for `events`."""
         connection.setblocking(False)
         self._handlers[connection.fileno()] = handler
-        self._epoll.register(connection, events)
+        self.epoll.register(connection, events)
 
     def watch_writes(self, connection: socket.socket, wanted: bool) -> None:
-        self._epoll.modify(connection, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+        self.epoll.modify(connection, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 
     def forget(self, connection: socket.socket) -> None:
         if self._handlers.pop(connection.fileno(), None):
-            self._epoll.unregister(connection)
+            self.epoll.unregister(connection)
 
     def call_later(self, seconds: float | None, call: Callable[[], None]) -> int:
         """Returns a number for `cancel`. With None, the time never comes."""
@@ -149,7 +151,7 @@ class Reactor:
             self._posted.pop(0)()
 
     def _run(self) -> None:
-        with self._epoll, self._wakeup, self._wakeup_reader:
+        with self.epoll, self._wakeup, self._wakeup_reader:
             ready: list[tuple[int, int]] = []
             while not self.stopped:
                 try:
@@ -161,7 +163,7 @@ class Reactor:
                 wait = None
                 if self._wakes_at != _NEVER:
                     wait = min(max(0, self._wakes_at - time.monotonic()), 86_400)
-                ready = [] if self.stopped else self._epoll.poll(wait, 64)
+                ready = [] if self.stopped else self.poll(wait, 64)
             with self.lock:
                 self._handlers.clear()
                 self._timers.clear()

@@ -92,11 +92,11 @@ class Inbox:
 
     def __init__(self, kinds: Any) -> None:
         self._decoder = _decoder(kinds)
-        self._rest = bytearray()
+        self.rest = bytearray()  # The start of a frame. It stays the same object.
 
     def add(self, data: bytes) -> list[Any]:
         """The messages that one `recv` of at most RECV_BYTES completes."""
-        rest, messages = self._rest, []
+        rest, messages = self.rest, []
         if not rest and len(data) > 4 and _HEADER.unpack_from(data)[0] == len(data) - 4:
             try:  # The usual case: one whole frame.
                 return [self._decoder.decode(data[4:])]
@@ -109,7 +109,7 @@ class Inbox:
         return messages
 
     def clear(self) -> None:
-        self._rest.clear()
+        self.rest.clear()
 
 
 class Wire:

@@ -3,9 +3,6 @@
 It runs on the reactor's thread in place of the epoll, and leaves the rest to the usual handlers.
 """
 
-import select
-from collections.abc import Callable
-
 from tensorferry import _native
 from tensorferry.net.channel import Channel
 from tensorferry.net.reactor import Reactor, log
@@ -24,11 +21,11 @@ class NativeStoreService(StoreService):
 
     def __init__(self, reactor: Reactor, calls: Calls, contents: Contents, lender: Lender) -> None:
         super().__init__(reactor, calls, contents, lender)
-        self._epoll = epoll = reactor._epoll
-        self._server = _native.ChangeServer(self._arena.index, epoll.fileno(), reactor.lock._lock)
+        self._epoll = epoll = reactor.epoll
+        self._server = _native.ChangeServer(self._arena.index, epoll.fileno(), reactor.lock.raw)
         self._sockets: dict[ReplyChannel, int] = {}
         self._clients: dict[int, tuple[bytearray, bytearray, Owner]] = {}
-        reactor.post(lambda: setattr(reactor, "_epoll", _Polling(epoll, self._poll)))
+        reactor.poll = self._poll
 
     def written(self) -> tuple[int, int]:
         writes, nbytes = super().written()
@@ -48,10 +45,10 @@ class NativeStoreService(StoreService):
 
     def _admit(self, call: Call) -> None:
         if (channel := call.channel) not in self._sockets and isinstance(channel, Channel):
-            stream = channel._stream
+            stream = channel.stream
             if stream.wire.is_local:
                 socket = self._sockets[channel] = stream.wire.socket.fileno()
-                self._clients[socket] = stream.inbox._rest, stream.backlog, call.owner
+                self._clients[socket] = stream.inbox.rest, stream.backlog, call.owner
 
     def _poll(self, seconds: float | None, limit: int) -> _Events:
         if not self._clients:
@@ -69,11 +66,3 @@ class NativeStoreService(StoreService):
     def _on_put(self, keys: list[str], expires: int, cache: bool) -> None:
         self._contents.was_set(keys, expires, cache)
         self._wake(keys)
-
-
-class _Polling:
-    """An epoll with another `poll`."""
-
-    def __init__(self, epoll: select.epoll, poll: Callable[[float | None, int], _Events]) -> None:
-        self.register, self.modify, self.unregister = epoll.register, epoll.modify, epoll.unregister
-        self.poll = poll
