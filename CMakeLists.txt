@@ -12,6 +12,8 @@ nanobind_add_module(_native NOMINSIZE
   native/rows.cpp
   native/copy/bind.cpp
   native/copy/copy.cpp
+  native/copy/cpus.cpp
+  native/copy/file.cpp
   native/copy/form.cpp
   native/copy/gather.cpp
   native/copy/pool.cpp

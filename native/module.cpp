@@ -1,6 +1,7 @@
 // The Python bindings. src/tensorferry/_native.pyi documents them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,8 @@
 
 #include "buffer.h"
 #include "casts.h"
+#include "copy/cpus.h"
+#include "copy/file.h"
 #include "copy/gather.h"
 #include "copy/move.h"
 #include "copy/pool.h"
@@ -132,6 +135,10 @@ NB_MODULE(_native, module) {
   module.def("join", join);
   module.def("gather_table", gather_table);
   module.def("copy_threads", copy_threads);
+  module.def("set_cpus", set_cpus);
+  module.def("write_file", [](int fd, int64_t offset, const Walk& source) {
+    unlocked([&] { write_file(fd, offset, source); });
+  });
   module.def("has_streaming_stores", has_streaming_stores);
   module.def("fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   module.def(

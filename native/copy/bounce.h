@@ -20,4 +20,8 @@ iovec bounce_buffer(int64_t nbytes);
 void fill_bounce(const Walk& source, int64_t begin, int64_t end);
 void drain_bounce(const Walk& destination, int64_t begin, int64_t end);
 
+// Copies a part of any walk to `offset` in the buffer, at one speed whatever its alignment.
+// Returns the copy.
+iovec stage_bounce(const Walk& source, int64_t begin, int64_t end, int64_t offset);
+
 }  // namespace tensorferry

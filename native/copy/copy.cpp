@@ -34,6 +34,17 @@ void copy_plain(char* to, const char* from, size_t nbytes, const char* next) {
   std::memcpy(to, from, nbytes);
 }
 
+// Not by memcpy, which on Zen 3 is as slow as the kernel's copy, at the same distances.
+void copy_lines(char* to, const char* from, size_t nbytes, const char* next) {
+  size_t done = 0;
+  for (; done + kLine <= nbytes; done += kLine) {
+    size_t wanted = done + kAhead;
+    prefetch(wanted < nbytes ? from + wanted : next + (wanted - nbytes), kLine);
+    std::memcpy(to + done, from + done, kLine);
+  }
+  std::memcpy(to + done, from + done, nbytes - done);
+}
+
 #ifdef __x86_64__
 // Streaming stores write a whole cache line without reading it first.
 __attribute__((target("avx2"))) inline void stream_line(char* to, const char* from) {
@@ -159,10 +170,11 @@ bool has_streaming_stores() {
 
 void copy(const Walk& source, const Walk& destination, Gate& gate, bool portable) {
   bool streaming = !portable && is_streamed(destination);
-  for_each_chunk(source.nbytes(), kChunk, [&](int64_t begin, int64_t end) {
+  auto copy_part = [&](int64_t begin, int64_t end) {
     gate.pass(
         [&] { copy_chunk(Cursor(source, begin, end), {destination, begin, end}, streaming); });
-  });
+  };
+  for_each_chunk(source.nbytes(), kChunk, copy_part, &destination);
 }
 
 bool is_streamed(const Walk& walk) {
@@ -178,6 +190,14 @@ void fill_bounce(const Walk& source, int64_t begin, int64_t end) {
   Cursor from(source, begin, end);
   Bounced to{bounce_buffer(end - begin)};
   copy_spans<copy_plain>(from, to);
+}
+
+iovec stage_bounce(const Walk& source, int64_t begin, int64_t end, int64_t offset) {
+  iovec bytes{static_cast<char*>(bounce_buffer(0).iov_base) + offset, size_t(end - begin)};
+  Cursor from(source, begin, end);
+  Bounced to{bytes};
+  copy_spans<copy_lines>(from, to);
+  return bytes;
 }
 
 void drain_bounce(const Walk& destination, int64_t begin, int64_t end) {

@@ -12,19 +12,10 @@
 #include <thread>
 #include <vector>
 
+#include "cpus.h"
+
 namespace tensorferry {
 namespace {
-
-constexpr int kMaxThreads = 16;  // Memory bandwidth runs out before this many cores do.
-
-// Empty on a host with more CPUs than a cpu_set_t holds; copies then use one thread.
-cpu_set_t allowed_cpus() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) CPU_ZERO(&cpus);
-  return cpus;
-}
-
-int threads_for(const cpu_set_t& cpus) { return std::clamp(CPU_COUNT(&cpus), 1, kMaxThreads); }
 
 struct Job {
   const std::function<void(int64_t, int64_t)>& work;
@@ -96,11 +87,13 @@ Pool* pool = new Pool;
 int copy_threads() { return threads_for(allowed_cpus()); }
 
 void for_each_chunk(int64_t nbytes, int64_t chunk,
-                    const std::function<void(int64_t, int64_t)>& work) {
+                    const std::function<void(int64_t, int64_t)>& work, const Walk* destination,
+                    int max_threads) {
   Job job{work, nbytes, chunk};
-  int64_t threads = nbytes / chunk;
+  int64_t threads = std::min<int64_t>(nbytes / chunk, max_threads);
   if (threads > 1) threads = std::min<int64_t>(threads, threads_for(job.cpus = allowed_cpus()));
   if (threads > 1) {
+    if (destination) job.cpus = cpus_near(*destination, job.cpus, threads);
     pool->run(job, threads - 1);
   } else {
     job.drain();

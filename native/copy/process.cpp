@@ -11,6 +11,14 @@
 namespace tensorferry {
 namespace {
 
+// From this size, the kernel copies a piece as fast by itself as with the bounce buffer.
+constexpr int64_t kLargePiece = 256 << 10;
+// Threads that pin parts of one huge page wait for each other. So they take larger chunks, where
+// the copy is long enough for each to have several.
+constexpr int64_t kLargeChunk = 1 << 20, kLongCopy = 32 << 20;
+
+bool has_large_pieces(const Walk& walk) { return walk.nbytes() / kLargePiece >= walk.pieces(); }
+
 // `refill(vectors)` gives the next local vectors, and their number. Returns 0 or an errno.
 template <typename Refill>
 int read_chunk(pid_t pid, Cursor source, Refill refill) {
@@ -32,9 +40,11 @@ int read_chunk(pid_t pid, Cursor source, Refill refill) {
 }  // namespace
 
 void read_process(pid_t pid, const Walk& source, const Walk& destination, Gate& gate) {
-  const bool bounce = is_streamed(destination);
+  const bool large = has_large_pieces(source) && has_large_pieces(destination);
+  const bool bounce = !large && is_streamed(destination);
+  const int64_t chunk = large && source.nbytes() >= kLongCopy ? kLargeChunk : kBounceBytes;
   std::atomic<int> failure{0};
-  for_each_chunk(source.nbytes(), kBounceBytes, [&](int64_t begin, int64_t end) {
+  auto read_part = [&](int64_t begin, int64_t end) {
     if (failure) return;
     gate.pass([&] {
       Cursor to(destination, begin, end);
@@ -46,7 +56,8 @@ void read_process(pid_t pid, const Walk& source, const Walk& destination, Gate& 
       if (error) failure = error;
       if (bounce && !error) drain_bounce(destination, begin, end);
     });
-  });
+  };
+  for_each_chunk(source.nbytes(), chunk, read_part, &destination);
   if (failure) throw std::system_error(failure, std::generic_category());
 }
 

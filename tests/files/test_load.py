@@ -149,6 +149,14 @@ def test_a_file_with_no_tensors_opens(tmp_path, mmap):
     assert dict(load(tmp_path / "w", mmap=mmap)) == {}
 
 
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="needs THP")
+def test_a_mapped_file_asks_to_be_read_in_huge_pages(tmp_path):
+    safetensors.numpy.save_file({"w": np.ones(8)}, tmp_path / "w")
+    with load(tmp_path / "w"), open("/proc/self/smaps") as mappings:
+        details = mappings.read().partition(f"{tmp_path}/w\n")[2]
+    assert "hg" in details.partition("VmFlags:")[2].splitlines()[0].split()
+
+
 def test_a_sparse_file_larger_than_memory_costs_only_its_header(tmp_path):
     nbytes = 1 << 40
     with open(tmp_path / "w", "wb") as file:

@@ -101,6 +101,27 @@ def test_a_large_strided_tensor_streams(path):
     assert all_facts(load(path)) == all_facts(tensors)
 
 
+def test_tensors_of_any_alignment_and_length_are_written_whole(path):
+    memory, sizes = random_bits((1 << 20,), "u1"), (0, 1, 63, 2049, 262_143, 262_144, 800_001)
+    tensors = {f"{at} {size}": memory[at : at + size] for at in (0, 1, 24, 63) for size in sizes}
+    save(tensors, path)
+    assert all_facts(safetensors.torch.load_file(path)) == all_facts(tensors)
+
+
+def test_a_write_that_fails_part_way_leaves_the_old_file(path):
+    code = """
+import os, resource, sys, numpy, tensorferry
+os.posix_fallocate = lambda *_: None  # As where it reserves nothing.
+resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
+try:
+    tensorferry.save({"new": numpy.ones(2_000_000, "u1")}, sys.argv[1])
+except OSError as error:
+    print(error.errno)
+"""
+    assert run_python(code, path) == f"{errno.EFBIG}\n"
+    assert_only_the_old_file(path)
+
+
 def test_a_file_may_be_saved_over_itself_and_keeps_its_mode(path):
     path.chmod(0o640)
     weights = load(path)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tensorferry import arguments
-from tensorferry.capacity import require_memory
+from tensorferry.capacity import reader_threads, require_memory
 from tensorferry.cuda import copies
 from tensorferry.cuda.driver import context_of
 from tensorferry.cuda.memory import allocate
@@ -18,7 +18,7 @@ from tensorferry.errors import Corrupt, Missing
 from tensorferry.files.checkpoint import Checkpoint, from_file
 from tensorferry.files.folder import from_folder
 from tensorferry.files.header import Header, TensorInfo, read_header, tensor_form
-from tensorferry.files.mapping import PathLike, map_private, open_regular
+from tensorferry.files.mapping import PathLike, map_for_streaming, open_regular
 from tensorferry.lifetime import Closing
 from tensorferry.limits import naming_limits, submit
 from tensorferry.tensors import accelerators
@@ -26,8 +26,6 @@ from tensorferry.tensors.aligned import aligned_copy, aligned_empty
 from tensorferry.tensors.dtypes import Array, carrier
 from tensorferry.tensors.frameworks import converter
 
-# A network mount is bound by its latency, so there are more readers than cores.
-_READERS = 16
 _READ_BYTES = 8 << 20
 
 _Convert = Callable[[Array, str], Any]
@@ -150,7 +148,7 @@ def _to_gpu(device: int, framework: str, array: Array, dtype: str) -> Any:
 
 
 def _map(file: BinaryIO, header: Header) -> dict[str, _Stored]:
-    memory = map_private(file, header.file_size)
+    memory = map_for_streaming(file, header.file_size)
     return {
         name: _Stored(info, file.name, memory, offset)
         for name, (info, offset) in header.tensors.items()
@@ -168,7 +166,7 @@ def _read(file: BinaryIO, header: Header) -> dict[str, _Stored]:
             part, offset = part[nbytes:], offset + nbytes
 
     tensors, reads = {}, []
-    with ThreadPoolExecutor(_READERS) as readers:
+    with ThreadPoolExecutor(reader_threads()) as readers:
         for name, (info, offset) in header.tensors.items():
             memory = aligned_empty((info.nbytes,), np.dtype(np.uint8))
             tensors[name] = _Stored(info, file.name, memory, 0)

@@ -1,5 +1,6 @@
 """Opening and mapping a file."""
 
+import contextlib
 import mmap
 import os
 import stat
@@ -37,3 +38,13 @@ def map_private(file: BinaryIO, nbytes: int) -> Array:
         return _native.map(file.fileno(), nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags)
     except OSError as error:
         raise OSError(error.errno, f"Cannot map the file: {error.strerror}", file.name) from None
+
+
+def map_for_streaming(file: BinaryIO, nbytes: int) -> Array:
+    """As `map_private`, for bytes that will be read in long runs. This reads none of them."""
+    memory = map_private(file, nbytes)
+    with contextlib.suppress(OSError):  # They are only hints.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)  # Doubles the read-ahead.
+        # A fault then reads its huge page and starts on the next, whatever the device's setting.
+        _native.madvise(_native.address_of(memory), nbytes, mmap.MADV_HUGEPAGE)
+    return memory

@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorferry import arguments
+from tensorferry import _native, arguments
 from tensorferry.cuda import copies, staging
 from tensorferry.files.atomic import replacing
 from tensorferry.files.header import METADATA, TensorInfo, encode_header, file_info
@@ -49,17 +49,22 @@ def save(
     with replacing(arguments.path("path", path)) as file:
         # A full disk shows now, and the writes that follow need not find room page by page.
         os.posix_fallocate(file.fileno(), 0, len(header) + sum(i.nbytes for i in infos.values()))
-        file.write(header)
+        _append(file, np.frombuffer(header, np.uint8))
         for name, declared in infos.items():
             info, array = _look_up(tensors, name)
             if info != declared:
                 raise ValueError(f"Tensor {name!r} changed its shape or dtype during the save.")
             if isinstance(array, DeviceArray):
                 copies.marks([array], stream)[0].synchronize()
-                staging.download(array.device, walk_over([array]), lambda c, _: file.write(c.data))
+                staging.download(array.device, walk_over([array]), lambda c, _: _append(file, c))
             else:
                 for chunk in _contiguous_chunks(array):
-                    file.write(chunk.reshape(-1).view(np.uint8).data)
+                    _append(file, chunk.reshape(-1).view(np.uint8))
+
+
+def _append(file: BinaryIO, data: Array) -> None:
+    end = file.seek(len(data), os.SEEK_CUR)
+    _native.write_file(file.fileno(), end - len(data), _native.Walk.over([data]))
 
 
 def _look_up(tensors: Mapping[str, Any], name: str) -> tuple[TensorInfo, Array | DeviceArray]:
