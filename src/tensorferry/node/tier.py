@@ -19,6 +19,7 @@ from tensorferry.node.eviction import Blocks
 _TIDY_SECONDS = 1
 
 OffArena = dict[str, tuple[int, memoryview]]  # Values outside the arena, with their versions.
+_Places = dict[str, tuple[Stored, _native.Reservation]]  # Where in the arena values will be read.
 _Then = Callable[[Exception | None], None]
 
 
@@ -119,18 +120,25 @@ class Tier:
         with self._lock:
             self._hold(keys)
         has_room = True
-        for key in keys:
+        places: _Places = {}
+        try:
+            for key in dict.fromkeys(keys):
+                with self._lock:
+                    stored = None if self._hold([key]) else self.stored.get(key)
+                if not stored or (key in off_arena and off_arena[key][0] == stored.version):
+                    continue
+                if has_room and (reservation := self._reserve(key, stored.nbytes)):
+                    places[key] = stored, reservation
+                elif self.stored.get(key) is stored:
+                    has_room = False
+                    require_memory(stored.nbytes, f"to read {key!r} from disk")
+                    self.disk.read(key, stored.item, data := memoryview(bytearray(stored.nbytes)))
+                    off_arena[key] = stored.version, data
+            self._read(places)
+        finally:
             with self._lock:
-                stored = None if self._hold([key]) else self.stored.get(key)
-            if not stored or (key in off_arena and off_arena[key][0] == stored.version):
-                continue
-            if has_room and (reservation := self._reserve(key, stored.nbytes)):
-                self._read(key, stored, reservation)
-            elif self.stored.get(key) is stored:
-                has_room = False
-                require_memory(stored.nbytes, f"to read {key!r} from disk")
-                self.disk.read(key, stored.item, data := memoryview(bytearray(stored.nbytes)))
-                off_arena[key] = stored.version, data
+                for _, reservation in places.values():
+                    self._arena.index.discard(reservation)
 
     def _was_evicted(self, keys: list[str]) -> None:
         """From memory or from the disk. A block that is now in neither takes its descendants."""
@@ -147,18 +155,19 @@ class Tier:
         self._reloaded += offsets
         return bool(offsets)
 
-    def _read(self, key: str, stored: Stored, reservation: _native.Reservation) -> None:
-        try:
-            if self.stored.get(key) is stored:  # Making room may have evicted it.
-                place = self._arena.view(reservation.offsets[0], stored.nbytes)
-                self.disk.read(key, stored.item, place)
+    def _read(self, places: _Places) -> None:
+        self.disk.read_all(
+            [
+                (key, stored.item, self._arena.view(reservation.offsets[0], stored.nbytes))
+                for key, (stored, reservation) in places.items()
+                if self.stored.get(key) is stored  # Making room may have evicted it.
+            ]
+        )
+        for key, (stored, reservation) in places.items():
             with self._lock:
                 if self.stored.get(key) is stored:
                     self._arena.publish(reservation, stored.version, stored.expires, stored.cache)
                     self._hold([key])
-        finally:
-            with self._lock:
-                self._arena.index.discard(reservation)
 
     def _reserve(self, key: str, nbytes: int) -> _native.Reservation | None:
         arena, needed = self._arena, footprint([key], [nbytes])

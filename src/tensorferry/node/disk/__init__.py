@@ -4,6 +4,7 @@ A value that is written is *uncommitted* at first. A *commit* makes those values
 the queues of one moment count together, so a kill leaves a state that the node really had.
 
 - `catalogue` is the SQLite database, `files` has the large values, and `folder` joins the two.
+  `readers` reads several files at once.
 - At start, `migration` converts an older folder, and `recovery` deals with a kill or with damage.
 - `locations` knows which keys are on disk, `writer` writes and evicts values, `committer` commits.
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import secrets
 import shutil
 import sqlite3
@@ -17,6 +18,7 @@ from tensorferry.net.reactor import log
 from tensorferry.node.disk import recovery
 from tensorferry.node.disk.catalogue import Commit, Entry, disk_is_full, errors
 from tensorferry.node.disk.files import ValueFiles
+from tensorferry.node.disk.readers import run_reads
 
 INLINE_BYTES = 32 << 10  # Smaller values lie in the catalogue.
 _BLOCK_BYTES = 4096
@@ -110,14 +112,21 @@ class Disk:
         return disk_is_full(self.folder)
 
     def read(self, key: str, number: int, into: memoryview) -> None:
+        self.read_all([(key, number, into)])
+
+    def read_all(self, items: list[tuple[str, int, memoryview]]) -> None:
+        """Each is a key, its item and its destination. Files are read side by side."""
+        reads = []
         with errors(self.folder):
-            entry = self.catalogue.entry(number)
-            if entry and entry.file:
-                is_whole = self._files.read(entry, into)
-            elif is_whole := len(data := self.catalogue.item(number)[1] or b"") == len(into):
-                into[:] = data
-        if not (entry and is_whole and entry.checksum == _checksum(key, into)):
-            raise Corrupt(f"The value of {key!r} in {self.folder} is damaged. Set or delete it.")
+            for key, number, into in items:
+                entry = self.catalogue.entry(number)
+                if entry and entry.file:
+                    reads.append(functools.partial(self._read_file, key, entry, into))
+                    continue
+                if is_whole := len(data := self.catalogue.item(number)[1] or b"") == len(into):
+                    into[:] = data
+                self._check(key, entry if is_whole else None, into)
+            run_reads(reads)
 
     def write(self, values: list[Value]) -> list[Entry]:
         """Write them all, or else none. They count from the next commit."""
@@ -173,6 +182,14 @@ class Disk:
     def keep_copies(self, numbers: list[int]) -> None:
         with errors(self.folder):
             recovery.keep_copies(self.catalogue, self._files, numbers)
+
+    def _read_file(self, key: str, entry: Entry, into: memoryview) -> None:
+        """Any thread may call this."""
+        self._check(key, entry if self._files.read(entry, into) else None, into)
+
+    def _check(self, key: str, entry: Entry | None, data: memoryview) -> None:
+        if not (entry and entry.checksum == _checksum(key, data)):
+            raise Corrupt(f"The value of {key!r} in {self.folder} is damaged. Set or delete it.")
 
     def _remove_some(self, numbers: list[int]) -> None:
         """From the list's end. It takes room in the log, for the pages that move into the gaps."""
