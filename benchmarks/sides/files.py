@@ -1,14 +1,16 @@
-"""Opening and saving a safetensors file, by each library."""
+"""Opening and saving a safetensors file, by each library, and reading files that are not cached."""
 
+import collections
 import importlib
 import json
 import mmap
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from benchmarks.sides import Side, check, digest, timed
+from benchmarks.sides import Side, check, digest, noise, timed
 
 
 def mapped(path):
@@ -33,6 +35,13 @@ def digest_of(tensors):
     return digest(np.asarray(tensors[name]) for name in sorted(tensors))
 
 
+def evict(paths):
+    """From the page cache. The files must be synced, and not mapped."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class Library(Side):
     """What it saves is the input file's tensors, mapped and touched, so that no copy is held."""
 
@@ -45,6 +54,8 @@ class Library(Side):
         return {name: self.tensor(array) for name, array in mapped(self.path).items()}
 
     def prepare(self, job):
+        if job == "cold load":
+            evict([self.path])
         if not job.startswith("save"):
             return
         if not self.source:
@@ -63,6 +74,8 @@ class Library(Side):
         self.open()
         for tensor in self.got.values():
             tensor.max()
+
+    cold_load = open_and_read
 
     def save(self):
         with mock.patch.object(os, "fsync", _no_sync):
@@ -116,3 +129,53 @@ class Bare(Library):
             file.write(size + original.read(int.from_bytes(size, "little")))
             for tensor in self.source.values():
                 file.write(np.asarray(tensor))
+
+
+class BareRead(Side):
+    """Reads a file that is not cached from start to end, into one buffer of 8 MiB."""
+
+    def __init__(self, path):
+        self.path, self.buffer = path, noise(8 << 20)
+
+    def prepare(self, job):
+        evict([self.path])
+
+    def run(self, job):
+        seconds, self.nbytes = timed(self.read)
+        return [seconds]
+
+    def read(self):
+        with open(self.path, "rb", buffering=0) as file:
+            return sum(iter(lambda: file.readinto(self.buffer), 0))
+
+    def verify(self, job):
+        check(self.nbytes == os.path.getsize(self.path))
+
+
+class DiskTier(Side):
+    """Three batches take turns in a store with room for one, so each is read from disk alone."""
+
+    def __init__(self, folder, count, nbytes):
+        self.files, self.batches = Path(folder, "values"), collections.deque()
+        capacity = count * nbytes * 5 // 4
+        self.store = importlib.import_module("tensorferry").Store(dir=folder, capacity=capacity)
+        for batch in range(3):
+            values = {f"{batch}/{n}": noise(nbytes) for n in range(count)}
+            self.store.mset(list(values), list(values.values()))
+            self.batches.append((list(values), digest(values.values())))
+        self.store.flush()
+
+    def prepare(self, job):
+        self.keys, self.expected = self.batches[0]
+        self.batches.rotate(-1)
+        evict(self.files.iterdir())
+
+    def run(self, job):
+        seconds, self.got = timed(self.store.mget, self.keys)
+        return [seconds]
+
+    def verify(self, job):
+        check(digest(self.got) == self.expected)
+
+    def tidy(self, job):
+        self.got = None
