@@ -123,6 +123,14 @@ class Tensorferry(Client):
         self.store.delete(*keys)
 
 
+class TensorferryCache(Tensorferry):
+    """Its values may be evicted, as all of Mooncake's may."""
+
+    def write(self, keys):
+        self.store.mset(keys, self.values, cache=True)
+        return keys
+
+
 class Ray(Client):
     def __init__(self, work):
         import ray

@@ -54,14 +54,20 @@ class Pair(Contender):
 
 
 class Ours(Pair):
+    side = "Tensorferry"
+
     def start(self):
         cluster = Cluster(2, str(self.work.capacity), disks=0)
         self.callback(cluster.close)
         for store in cluster.stores:  # They would take a share of the nodes' memory.
             store.close()
         self.writer, self.reader = (
-            self.client(node.host, "Tensorferry", "numpy", node.socket) for node in cluster.nodes
+            self.client(node.host, self.side, "numpy", node.socket) for node in cluster.nodes
         )
+
+
+class OursCached(Ours):
+    side = "TensorferryCache"
 
 
 class Mooncake(Pair):
@@ -91,6 +97,8 @@ def compare(workloads, rounds):
             "bare socket": Sockets(work, 1),
             "bare sockets": Sockets(work, 2),
         }
+        if name == "1 KiB":
+            contenders["tensorferry, cache"] = OursCached(work, INTO)
         yield from interleave(f"remote {name}", work.size, contenders, rounds)
 
 
