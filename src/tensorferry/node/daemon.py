@@ -28,6 +28,7 @@ from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.inventory import Inventory
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.outbox import Outbox
+from tensorferry.node.cluster.quick_reads import QuickReads
 from tensorferry.node.cluster.reads import Reads
 from tensorferry.node.cluster.replaced import ReplacedValues
 from tensorferry.node.cluster.service import ClusterStoreService
@@ -98,7 +99,10 @@ def assemble(
         fetcher = Fetcher(reactor, contents, outbox, token)
         member = Member(reactor, server, contents, inventory, outbox, watchers, fetcher, queues)
         reads = Reads(reactor, calls, contents, lender, member, fetcher, watchers)
-        store = ClusterStoreService(reactor, calls, contents, lender, member, reads, replaced)
+        quick = QuickReads(reactor, calls, contents, member, fetcher, reads)
+        store = ClusterStoreService(
+            reactor, calls, contents, lender, member, reads, quick, replaced
+        )
         queue_service = ClusterQueueService(
             reactor, calls, contents, queues, waiting, Router(calls, [store]), member
         )

@@ -50,13 +50,13 @@ class Gateway:
         capacity, has_disk, clustered = self._arena.capacity, self._has_disk, self._clustered
         wire.send(protocol.Attached(incarnation, number, capacity, has_disk, clustered))
         if not (attach.local and wire.is_local):
-            return self._welcome_remote(wire)
+            return self._welcome_remote(wire, attach.downloads)
         if attach.session is None:
             self._share_memory(wire, number, attach.pid)
         with self._reactor.lock:
             if number not in self._sessions:
                 raise PeerLost("The client's session has ended.")
-            self._open(wire, self._sessions[number], 0, lambda: None)
+            self._open(wire, self._sessions[number], [0], lambda: None)
 
     def disconnect_all(self) -> None:
         for channel in list(self._channels):
@@ -69,34 +69,47 @@ class Gateway:
             self._pins.add(fds, pid, lambda: self._calls.end_owner(self._sessions.pop(number)))
             self._sessions[number] = Owner()
 
-    def _welcome_remote(self, wire: Wire) -> None:
+    def _welcome_remote(self, wire: Wire, downloads: int) -> None:
         owner = Owner()
         regions, _ = locate([self._arena.data.memory])
+        # Registering an arena that has yet to grow would allocate all of it.
+        demand = None if self._arena.backed == self._arena.capacity else "tcp"
+        holds: list[int] = []
+        revokes: list[Callable[[], None]] = []
+        threads: list[tuple[str, Callable[[], None]]] = []
+        on_close = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
-            # Registering an arena that has yet to grow would allocate all of it.
-            demand = None if self._arena.backed == self._arena.capacity else "tcp"
-            source = Source(wire, regions, demand, self._rdma)
-            if not (server := source.server):
-                raise PeerLost("The client chose no stream.")
-            on_failure.callback(server.close)
-            uploads = on_failure.enter_context(contextlib.closing(wire.sibling()))
-            tune_for_payload(uploads)
-            # One hold covers all of the connection's loans, which end when it does.
-            hold = source.holds.take()
+            for _ in range(downloads or 1):
+                source = Source(wire, regions, demand, self._rdma)
+                if not (server := source.server):
+                    raise PeerLost("The client chose no stream.")
+                on_failure.callback(server.close)
+                on_close.callback(server.interrupt)
+                threads.append(("serve", server.serve))
+                # A stream's one hold covers all of the connection's loans, which end when it does.
+                holds.append(source.holds.take())
+                revokes.append(functools.partial(source.holds.revoke, holds[-1]))
+            if not downloads:
+                uploads = on_failure.enter_context(contextlib.closing(wire.sibling()))
+                tune_for_payload(uploads)
+                on_close.callback(uploads.interrupt)
+                threads.append(("upload", lambda: self._take_uploads(uploads, owner)))
 
             def closed() -> None:
-                source.holds.revoke(hold)
-                self._calls.end_owner(owner)
-                server.interrupt()
-                uploads.interrupt()
+                with on_close:
+                    for revoke in revokes:
+                        revoke()
+                    self._calls.end_owner(owner)
 
             with self._reactor.lock:
-                self._reactor.spawn("serve", server.serve)
-                self._reactor.spawn("upload", lambda: self._take_uploads(uploads, owner))
-                self._open(wire, owner, hold, closed)
+                for name, work in threads:
+                    self._reactor.spawn(name, work)
+                self._open(wire, owner, holds, closed)
             on_failure.pop_all()
 
-    def _open(self, wire: Wire, owner: Owner, hold: int, on_close: Callable[[], None]) -> None:
+    def _open(
+        self, wire: Wire, owner: Owner, holds: list[int], on_close: Callable[[], None]
+    ) -> None:
         def closed(_: TensorferryError) -> None:
             self._channels.discard(channel)
             self._router.on_disconnect(owner, channel)
@@ -111,7 +124,8 @@ class Gateway:
         kinds = self._router.request_types
         channel = Channel(self._reactor, wire, kinds, on_request, closed, on_drain=on_drain)
         self._channels.add(channel)
-        channel.send(protocol.Ready(hold))
+        for hold in holds:
+            channel.send(protocol.Ready(hold))
 
     def _take_uploads(self, wire: Wire, owner: Owner) -> None:
         extents = functools.partial(_native.Walk.extents, self._arena.data.memory)

@@ -11,6 +11,7 @@ import msgspec
 from tensorferry.arguments import size
 from tensorferry.errors import TensorferryError
 from tensorferry.net.connection import Request as Request
+from tensorferry.net.streams import MAX_STREAMS
 from tensorferry.net.wire import Message, Refusal
 
 MAX_KEY_BYTES = 4096
@@ -81,11 +82,15 @@ class Invalid(TensorferryError):
 
 
 class Attach(Message, frozen=True):
-    """Opens a connection. Those of one local session share what the session holds."""
+    """Opens a connection. Those of one local session share what the session holds.
+
+    Another node asks for `downloads` streams, gets a Ready for each, and has none for uploads.
+    """
 
     local: bool
     session: int | None
     pid: int
+    downloads: Annotated[int, msgspec.Meta(ge=0, le=MAX_STREAMS)] = 0
 
 
 class Attached(Message, frozen=True):
@@ -139,11 +144,17 @@ class Get(Request, frozen=True):
 class Borrow(Request, frozen=True):
     """From another node of the cluster. As Get, but of this node's values, at these versions.
 
-    If they come to at most INLINE_BYTES, the answer's `data` may have them too, end to end.
+    Up to INLINE_BYTES come in the answer's `data` instead, end to end, and then nothing is held.
     """
 
     keys: _Keys
     versions: list[int]
+
+
+class Peek(Request, frozen=True):
+    """As Borrow, at any version, if the value is in memory and can come in the answer."""
+
+    key: _Key
 
 
 class Excerpt(Request, frozen=True):

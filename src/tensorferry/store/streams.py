@@ -21,9 +21,11 @@ from tensorferry.transfer.regions import locate
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 
+Move = tuple[int, int, int]  # A size, an offset that the node has lent, and one to copy it to.
 
-class Streams:
-    """A remote client's connections for payloads. Any thread may use them."""
+
+class Downloads:
+    """One stream that reads what a node has lent to `wire`. Any thread may use it."""
 
     def __init__(self, wire: Wire, demand: str | None, rdma: Rdma) -> None:
         self.hold = 0
@@ -31,14 +33,8 @@ class Streams:
         self._lock = threading.Lock()
         self._closed = False
         self._reader = Reader(wire, demand, rdma)
+        self._ends: list[Reader | Wire] = [self._reader]
         self.choice = self._reader.choice
-        try:
-            self._uploads = wire.sibling()
-        except BaseException:
-            self._reader.close()
-            raise
-        tune_for_payload(self._uploads)
-        self._uploads.watch_liveness()
 
     def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         """Copy values that the node has lent to this connection."""
@@ -49,8 +45,7 @@ class Streams:
             self.download_into(memory, list(zip(sizes, offsets, bounds[:-1], strict=True)))
         return [memory[start:stop] for start, stop in itertools.pairwise(bounds)]
 
-    def download_into(self, memory: Array, moves: list[tuple[int, int, int]]) -> None:
-        """Each move is a size, an offset that the node has lent, and an offset in `memory`."""
+    def download_into(self, memory: Array, moves: list[Move]) -> None:
         regions, [(_, start)] = locate([memory])
         plan = Plan([], [])
         for size, group in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
@@ -61,21 +56,15 @@ class Streams:
             if not self._reader.read(plan, regions, _native.Gate(), [self.hold]):
                 raise PeerLost(f"The node at {self._wire.peer} dropped this connection.")
 
-    def upload(self, reservation: int, source: _native.Walk) -> None:
-        with self._in_use():
-            self._uploads.send(Upload(reservation))
-            self._uploads.send_payload(source)
-            self._uploads.receive(Reply)
-
     def close(self) -> None:
         """Never waits. A thread that is using the sockets closes them as it leaves."""
         self._closed = True
-        self._reader.interrupt()
-        self._uploads.interrupt()
+        for end in self._ends:
+            end.interrupt()
         if self._lock.acquire(False):
             try:
-                self._reader.close()
-                self._uploads.close()
+                for end in self._ends:
+                    end.close()
             finally:
                 self._lock.release()
 
@@ -96,3 +85,24 @@ class Streams:
         finally:
             if self._closed:
                 self.close()
+
+
+class Streams(Downloads):
+    """A remote client's connections for payloads. Any thread may use them."""
+
+    def __init__(self, wire: Wire, demand: str | None, rdma: Rdma) -> None:
+        super().__init__(wire, demand, rdma)
+        try:
+            self._uploads = wire.sibling()
+        except BaseException:
+            self.close()
+            raise
+        self._ends.append(self._uploads)
+        tune_for_payload(self._uploads)
+        self._uploads.watch_liveness()
+
+    def upload(self, reservation: int, source: _native.Walk) -> None:
+        with self._in_use():
+            self._uploads.send(Upload(reservation))
+            self._uploads.send_payload(source)
+            self._uploads.receive(Reply)

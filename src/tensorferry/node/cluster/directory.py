@@ -1,7 +1,9 @@
 """A node's connections to Valkey or Redis, and what the entries there say."""
 
+import contextlib
 import importlib.resources
 import os
+import socket
 import time
 import urllib.parse
 from collections.abc import Callable, Sequence
@@ -66,6 +68,10 @@ def _split(url: object) -> urllib.parse.SplitResult:
     if "@" in parts.fragment + parts.query.partition("=")[0]:  # A password has a bare # or ?.
         raise ValueError
     return parts
+
+
+def _facts(info: bytes) -> dict[str, str]:
+    return dict(line.partition(":")[::2] for line in info.decode(errors="replace").splitlines())
 
 
 class Server:
@@ -134,9 +140,7 @@ class Directory:
             self._notices.disconnect()
             self.close()
             raise server.failure(error) from None
-        facts = dict(
-            line.partition(":")[::2] for line in info.decode(errors="replace").splitlines()
-        )
+        facts = _facts(info)
         self.run: str = facts.get("run_id", "")
         # A node believes a directory that knows it, so lost entries would delete its values.
         if facts.get("maxmemory", "0") != "0" and "allkeys" in facts.get("maxmemory_policy", ""):
@@ -159,6 +163,21 @@ class Directory:
         if isinstance(result, StoreFull):
             raise self._server.failure("it is out of memory")
         return result
+
+    def command_head(self, operation: str) -> bytes:
+        """The operation as it goes on the wire, up to its arguments, which are one bulk string."""
+        words = "EVALSHA", self._script, 0, operation, self._node, self._epoch, b""
+        return b"".join(self._commands.pack_command(*words)).removesuffix(b"$0\r\n\r\n")
+
+    def another_connection(self) -> tuple[Any, socket.socket] | None:
+        """One and its socket, if the server is still in the same life. Any thread may call it."""
+        connection = self._server.connection()
+        with contextlib.suppress(*self._server.errors):
+            connection.send_command("INFO")
+            if _facts(connection.read_response()).get("run_id") == self.run:
+                return connection, connection._sock
+        connection.disconnect()
+        return None
 
     def listen(self, on_notices: Callable[[list[Notice]], None]) -> None:
         """On a thread of its own, until `close`. It raises Unavailable if the connection fails."""

@@ -20,6 +20,7 @@ from tensorferry.net.reactor import Reactor, log
 from tensorferry.node.cluster.directory import TIMEOUT_SECONDS, Directory, Notice, Server
 from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.inventory import BATCH_KEYS, MAX_JOBS, Inventory
+from tensorferry.node.cluster.lookups import Lookups
 from tensorferry.node.cluster.outbox import Job, Outbox
 from tensorferry.node.cluster.watchers import Watchers
 from tensorferry.node.contents import Contents
@@ -50,6 +51,7 @@ class Member:
         self.problem: str | None = "This node is joining its cluster."
         self.alive: set[str] = set()
         self.round_trips = 0
+        self.lookups: Lookups | None = None  # While it is in the cluster.
         self._reactor, self._lock, self._contents = reactor, reactor.lock, contents
         self._outbox, self._watchers, self._fetcher = outbox, watchers, fetcher
         self._queue_names = queue_names
@@ -101,6 +103,9 @@ class Member:
                 if not self.problem:
                     log.warning("%s", failure)
                 self.problem, jobs, self._outbox.jobs = str(failure), self._outbox.jobs, []
+                lookups, self.lookups = self.lookups, None
+                if lookups:
+                    lookups.disconnect()
                 for job in jobs:
                     job.then(failure)
                 self._watchers.wake_all()
@@ -204,7 +209,7 @@ class Member:
         with self._lock:
             if self._leaving:
                 raise Unavailable("This node is stopping.")
-            self.problem = None
+            self.problem, self.lookups = None, Lookups(self._reactor, directory)
             if list(self._queue_names) != queues:  # One was deleted meanwhile.
                 self.submit("settle", [directory.run, list(self._queue_names)], lambda _: None)
         if self._joined.done():

@@ -1,33 +1,21 @@
 """One transfer of values from another node, straight into their places on this one."""
 
-import bisect
 import itertools
-from collections.abc import Callable
-
-import msgspec
-from msgspec.structs import replace
+from collections.abc import Callable, Generator
+from typing import Any
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, TensorferryError
 from tensorferry.node.arena import Record
 from tensorferry.node.cluster.directory import Entry, Holder
 from tensorferry.node.tier import OffArena, Stored
-from tensorferry.store import calls, protocol
-from tensorferry.store.requests import next_id, releasing
-from tensorferry.store.steps import Steps, Stream
+from tensorferry.store import protocol
+from tensorferry.store.requests import next_id
+from tensorferry.store.streams import Move
 from tensorferry.tensors.dtypes import Array
 
-_SPLIT_BYTES = 4 << 20
-
-
-class Piece(msgspec.Struct, gc=False):
-    """Bytes from `start` to `stop` of a value, all of which is to lie at `offset`."""
-
-    key: str
-    entry: Entry
-    start: int
-    stop: int
-    offset: int
+# A request is answered with its reply, and moves with None once they have been copied.
+_Steps = Generator[protocol.Request | list[Move], Any, None]
 
 
 class Pull:
@@ -48,7 +36,8 @@ class Pull:
         ends = itertools.accumulate((entry.nbytes for entry in wanted.values()), initial=0)
         self.offsets = reservation.offsets if reservation else list(ends)[:-1]
         self.users: set[Callable[[], None]] = set()  # Each is called when it is done.
-        self.running = 0  # Threads that may write to its memory.
+        self.steps = self._read()
+        self.loan: int | None = None  # The request under which the other node holds values.
         self.gone: set[str] = set()
         self.done = False
         self.doubtful_until = 0.0  # Until then, a PeerLost may be just an old connection's.
@@ -56,52 +45,37 @@ class Pull:
         self.found: dict[str, Record | Stored] = {}
         self.off_arena: OffArena = {}
 
-    def halves(self) -> list[list[Piece]]:
-        """A large pull takes two connections, since one stream is bound by one core at each end."""
-        pieces = [
-            Piece(key, entry, 0, entry.nbytes, offset)
-            for (key, entry), offset in zip(self.wanted.items(), self.offsets, strict=True)
-        ]
-        ends = list(itertools.accumulate(piece.stop for piece in pieces))
-        if ends[-1] < _SPLIT_BYTES:
-            return [pieces]
-        place = bisect.bisect(ends, ends[-1] // 2)
-        middle = pieces[place]
-        if not (cut := middle.stop - ends[place] + ends[-1] // 2):
-            return [pieces[:place], pieces[place:]]
-        return [
-            [*pieces[:place], replace(middle, stop=cut)],
-            [replace(middle, start=cut), *pieces[place + 1 :]],
-        ]
-
-    def read(self, pieces: list[Piece]) -> Steps[list[str]]:
-        """Returns the keys of those that the node no longer has."""
-        number = next_id()
-        return releasing(number, self._read(number, pieces))
-
-    def _read(self, number: int, pieces: list[Piece]) -> Steps[list[str]]:
-        keys, versions = [p.key for p in pieces], [p.entry.version for p in pieces]
-        reply = yield protocol.Borrow(number, keys, versions)
+    def _read(self) -> _Steps:
+        versions = [entry.version for entry in self.wanted.values()]
+        reply = yield protocol.Borrow(next_id(), list(self.wanted), versions)
         offsets, sizes, lent = (reply.numbers[column::3] for column in range(3))
-        if reply.data:  # Then offsets are within that.
-            if len(reply.data) != sum(sizes):
-                raise Corrupt(f"The node at {self.source.address} sent values of another size.")
-            offsets = list(itertools.accumulate(sizes[:-1], initial=0))
-        moves, gone = [], []
-        for piece, theirs, nbytes, version in zip(pieces, offsets, sizes, lent, strict=True):
-            key, start, stop, ours = piece.key, piece.start, piece.stop, piece.offset
+        data, address = memoryview(reply.data), self.source.address
+        if not data:
+            self.loan = reply.id
+        elif len(data) != sum(sizes):
+            raise Corrupt(f"The node at {address} sent values of another size.")
+        moves = []
+        for (key, entry), ours, theirs, nbytes, version in zip(
+            self.wanted.items(), self.offsets, offsets, sizes, lent, strict=True
+        ):
             if not version:
-                gone.append(key)
-            elif version != piece.entry.version or nbytes != piece.entry.nbytes:
-                raise Corrupt(f"The node at {self.source.address} has another value of {key!r}.")
+                self.gone.add(key)
+            elif version != entry.version or nbytes != entry.nbytes:
+                raise Corrupt(f"The node at {address} has another value of {key!r}.")
             elif reply.data:
-                part = reply.data[theirs + start : theirs + stop]
-                self.memory.data[ours + start : ours + stop] = part
+                self.memory.data[ours : ours + nbytes], data = data[:nbytes], data[nbytes:]
             elif theirs < 0:
-                data = yield from calls.excerpts(number, key, stop, start)
-                self.memory[ours + start : ours + stop] = data
+                yield from self._read_excerpts(reply.id, key, self.memory.data[ours:][:nbytes])
             else:
-                moves.append((stop - start, theirs + start, ours + start))
+                moves.append((nbytes, theirs, ours))
         if moves:
-            yield Stream(lambda streams: streams.download_into(self.memory, moves))
-        return gone
+            yield moves
+
+    def _read_excerpts(self, loan: int, key: str, into: memoryview) -> _Steps:
+        done = 0
+        while done < len(into):
+            data = (yield protocol.Excerpt(next_id(), loan, key, done)).data
+            if not 0 < len(data) <= len(into) - done:
+                raise Corrupt(f"The node at {self.source.address} has another value of {key!r}.")
+            into[done : done + len(data)] = data
+            done += len(data)

@@ -56,7 +56,11 @@ class Reads:
         answers = iter(entries(*(yield from ask(self._member, self._calls, call, "look", asked))))
         return [known.get(key) or next(answers) for key in keys]
 
-    def get(self, call: Call, request: protocol.Get) -> Resumable[Reply]:
+    def get(
+        self, call: Call, request: protocol.Get, seen: list[Entry | None] | None = None
+    ) -> Resumable[Reply]:
+        """`seen` has the keys' entries, if the directory has been asked since the call began."""
+
         def give_up() -> None:
             call.out_of_time = True
             self._calls.resume(call)
@@ -67,7 +71,9 @@ class Reads:
         unreachable: set[Holder] = set()
         while True:
             may_wait = request.timeout != 0 and not call.out_of_time
-            found = yield from self.look(call, keys)
+            found, seen = seen or (yield from self.look(call, keys)), None
+            if self._fetcher.peeks:
+                yield from self._await_peeks(call, keys)
             plan = self._plan(keys, found, unreachable)
             absent = next((key for key in reversed(keys) if key not in plan), None)
             if absent is not None and may_wait:
@@ -86,6 +92,15 @@ class Reads:
                 while not fired:
                     yield
             paused += time.monotonic() - started
+
+    def _await_peeks(self, call: Call, keys: list[str]) -> Resumable[None]:
+        """They may bring some of the values, which are to be fetched only once."""
+        peeks, wake = self._fetcher.peeks, functools.partial(self._calls.resume, call)
+        for key in peeks.keys() & keys:
+            if (waiters := peeks.get(key)) is not None:
+                waiters.append(wake)
+                while peeks.get(key) is waiters:
+                    yield
 
     def _plan(
         self, keys: list[str], found: list[Entry | None], unreachable: set[Holder]

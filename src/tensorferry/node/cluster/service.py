@@ -6,22 +6,27 @@ import re
 from tensorferry import _native
 from tensorferry.errors import Corrupt, StoreFull, Unavailable
 from tensorferry.net.reactor import Reactor
+from tensorferry.node.arena import Record
 from tensorferry.node.calls import Calls
 from tensorferry.node.cluster.directory import Entry, entries
 from tensorferry.node.cluster.handlers import Resumable, ask, handler
 from tensorferry.node.cluster.inventory import MAX_JOBS, Write
 from tensorferry.node.cluster.member import Member
+from tensorferry.node.cluster.quick_reads import QuickReads
 from tensorferry.node.cluster.reads import Reads
 from tensorferry.node.cluster.replaced import ReplacedValues
 from tensorferry.node.contents import Contents, expiry
 from tensorferry.node.loans import Lender
 from tensorferry.node.owners import Call, Handler
 from tensorferry.node.service import PAGE_BYTES, StoreService
+from tensorferry.node.tier import Stored
 from tensorferry.store import protocol
-from tensorferry.store.protocol import Reply
+from tensorferry.store.protocol import INLINE_BYTES, Reply
 
 
 class ClusterStoreService(StoreService):
+    READS = StoreService.READS | {protocol.Borrow, protocol.Peek}
+
     def __init__(
         self,
         reactor: Reactor,
@@ -30,16 +35,19 @@ class ClusterStoreService(StoreService):
         lender: Lender,
         member: Member,
         reads: Reads,
+        quick_reads: QuickReads,
         replaced: ReplacedValues,
     ) -> None:
         super().__init__(reactor, calls, contents, lender)
         self._member, self._reads, self._replaced = member, reads, replaced
+        self._quick_reads = quick_reads
         self._write_numbers = itertools.count()
 
     def handlers(self) -> dict[type, Handler]:
         return super().handlers() | {
             protocol.Borrow: self._borrow,
-            protocol.Get: handler(self._reads.get),
+            protocol.Peek: self._peek,
+            protocol.Get: self._quick_reads.get,
             protocol.Delete: handler(self._delete_everywhere),
             protocol.Has: handler(self._has_anywhere),
             protocol.List: handler(self._list_everywhere),
@@ -81,11 +89,29 @@ class ClusterStoreService(StoreService):
             each if each and each.version == version else self._replaced.find(key, version)
             for key, version, each in zip(request.keys, request.versions, here, strict=True)
         ]
-        reply = self._lender.lend(call, request.keys, found)
-        if not reply or sum(reply.numbers[1::3]) > protocol.INLINE_BYTES or call.off_arena:
-            return reply
-        data = b"".join(map(self._arena.view, reply.numbers[::3], reply.numbers[1::3]))
-        return Reply(request.id, reply.numbers, data=data)
+        return self._inline(request, found) or self._lender.lend(call, request.keys, found)
+
+    def _peek(self, call: Call, request: protocol.Peek) -> Reply:
+        found = self._contents.look_up([request.key], touch=True)
+        return self._inline(request, found) or Reply(request.id, [0, 0, 0])
+
+    def _inline(
+        self, request: protocol.Request, found: list[Record | Stored | None]
+    ) -> Reply | None:
+        """An answer that carries the values, if they are small and in memory."""
+        numbers: list[int] = []
+        views, nbytes = [], 0
+        for each in found:
+            if each is None:
+                numbers += 0, 0, 0
+            elif isinstance(each, Record) and (nbytes := nbytes + each.nbytes) <= INLINE_BYTES:
+                numbers += 0, each.nbytes, each.version
+                views.append(self._arena.view(each.offset, each.nbytes))
+            else:
+                return None
+        self._lender.reads += len(views)
+        self._lender.read_bytes += nbytes
+        return Reply(request.id, numbers, data=b"".join(views))
 
     def _delete_everywhere(self, call: Call, request: protocol.Delete) -> Resumable[Reply]:
         keys, version = list(dict.fromkeys(request.keys)), request.version
