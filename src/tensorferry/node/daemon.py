@@ -99,7 +99,7 @@ def assemble(
         fetcher = Fetcher(reactor, contents, outbox, token)
         member = Member(reactor, server, contents, inventory, outbox, watchers, fetcher, queues)
         reads = Reads(reactor, calls, contents, lender, member, fetcher, watchers)
-        quick = QuickReads(reactor, calls, contents, member, fetcher, reads)
+        quick = QuickReads(reactor, calls, contents, lender, member, fetcher, reads)
         store = ClusterStoreService(
             reactor, calls, contents, lender, member, reads, quick, replaced
         )

@@ -13,7 +13,7 @@ from tensorferry.store import protocol
 from tensorferry.store.destinations import Destinations
 from tensorferry.store.placement import write
 from tensorferry.store.protocol import check_key, check_keys
-from tensorferry.store.requests import next_id, releasing
+from tensorferry.store.requests import next_id, release_after, releasing
 from tensorferry.store.session import Session
 from tensorferry.store.steps import MAY_WAIT, Copy, Steps, Stream
 from tensorferry.store.values import Source, check_framework, unpack, unpack_all
@@ -224,9 +224,18 @@ def fetch(
         return list(pins), [pin.version for pin in pins[:1] if pin is not None]
     del pins
     number = next_id()
+    try:
+        reply = yield protocol.Get(number, keys, timeout, need_all, True)
+    except BaseException as error:
+        yield from release_after(error, number)
+        raise
+    if reply.data:
+        memory = aligned_empty((len(reply.data),), carrier("uint8"))
+        memory.data[:] = reply.data
+        return [memory], reply.numbers[2:]
 
     def steps() -> Steps[_Fetched]:
-        numbers = (yield protocol.Get(number, keys, timeout, need_all)).numbers
+        numbers = reply.numbers
         offsets, sizes, versions = numbers[::3], numbers[1::3], numbers[2::3]
         in_arena = [
             bool(version) and at >= 0 for at, version in zip(offsets, versions, strict=True)
@@ -246,11 +255,11 @@ def fetch(
     return (yield from releasing(number, steps()))
 
 
-def excerpts(get: int, key: str, stop: int, start: int = 0) -> Steps[Array]:
+def excerpts(get: int, key: str, nbytes: int) -> Steps[Array]:
     """Bytes of a value that the request `get` holds outside the arena."""
-    memory, done = aligned_empty((stop - start,), carrier("uint8")), 0
+    memory, done = aligned_empty((nbytes,), carrier("uint8")), 0
     while done < len(memory):
-        reply = yield protocol.Excerpt(next_id(), get, key, start + done)
+        reply = yield protocol.Excerpt(next_id(), get, key, done)
         data = reply.data[: len(memory) - done]
         memory.data[done : done + len(data)] = data
         done += len(data)

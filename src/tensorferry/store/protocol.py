@@ -134,11 +134,13 @@ class Get(Request, frozen=True):
     """Answered by each key's offset, size and version (0 if absent), all held until Release.
 
     The offset is -1 for a value on disk that had no room in the arena. Read that by Excerpt.
+    With `takes_data`, one small value may come in the answer's `data`, and then nothing is held.
     """
 
     keys: _Keys
     timeout: Seconds
     need_all: bool
+    takes_data: bool = False
 
 
 class Borrow(Request, frozen=True):

@@ -63,15 +63,16 @@ class Fetcher:
             peer.connect(self._token, self._streams)
         return pull
 
-    def keep_peeked(self, key: str, entry: Entry, data: bytes) -> None:
-        """As a copy, if there is room for one now."""
+    def keep_peeked(self, key: str, entry: Entry, data: bytes) -> bool:
+        """As a copy. False if there is no room for one without waiting."""
         self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + len(data)
         try:
             reservation = self._contents.reserve([key], [len(data)])
         except (StoreFull, NeedsSpill, ForkInProgress):
-            return
+            return False
         self._arena.index.fill(reservation, [data])
         self._publish(reservation, [key], [entry.version], [entry.expires])
+        return True
 
     def leave(self, pull: Pull, user: Callable[[], None]) -> None:
         pull.users.discard(user)

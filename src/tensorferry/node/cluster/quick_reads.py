@@ -18,6 +18,7 @@ from tensorferry.node.cluster.handlers import handler
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.reads import Reads
 from tensorferry.node.contents import Contents
+from tensorferry.node.loans import Lender
 from tensorferry.node.owners import Call
 from tensorferry.store.protocol import INLINE_BYTES, Get, Peek, Reply
 from tensorferry.store.requests import next_id
@@ -43,12 +44,14 @@ class QuickReads:
         reactor: Reactor,
         calls: Calls,
         contents: Contents,
+        lender: Lender,
         member: Member,
         fetcher: Fetcher,
         reads: Reads,
     ) -> None:
         self._reactor, self._calls, self._contents = reactor, calls, contents
         self._member, self._fetcher, self._reads = member, fetcher, reads
+        self._lender = lender
         self._in_full = handler(reads.get)
         self._last: Holder | None = None
         self._likely: Holder | None = None
@@ -60,7 +63,8 @@ class QuickReads:
             has_cached = any(here) and any(each and each.version & 1 for each in here)
             if not has_cached and member.lookups.look(keys, functools.partial(self._looked, read)):
                 member.round_trips += 1
-                if here == [None] and not (fetcher.under_way or keys[0] in fetcher.peeks):
+                is_fetching = fetcher.under_way or keys[0] in fetcher.peeks
+                if request.takes_data and here == [None] and not is_fetching:
                     self._peek(read)
                 return None
         call.handler = self._in_full
@@ -115,9 +119,14 @@ class QuickReads:
         read.guess = None
         entry = found[0] if found else None
         if entry and isinstance(peeked, Reply) and _is_value(peeked, entry):
-            self._fetcher.keep_peeked(key, entry, peeked.data)
-        call.handler = handler(functools.partial(self._reads.get, seen=found))
-        self._calls.resume(call)
+            self._calls.answer(call, Reply(call.request.id, peeked.numbers, data=peeked.data))
+            self._lender.reads += 1
+            self._lender.read_bytes += entry.nbytes
+            if not self._fetcher.keep_peeked(key, entry, peeked.data):
+                self._likely = self._last = None  # A pull can wait for room.
+        else:
+            call.handler = handler(functools.partial(self._reads.get, seen=found))
+            self._calls.resume(call)
         if read.timer is not None:
             self._reactor.cancel(read.timer)
         for wake in waiters:
