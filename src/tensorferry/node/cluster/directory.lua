@@ -2,10 +2,8 @@
 -- The arguments are an operation, the calling node, its epoch, and a msgpack array.
 local operation, me, epoch = ARGV[1], ARGV[2], ARGV[3]
 local call, P = redis.call, 'tensorferry:1:'
-local ENTRIES, LEASES, EPOCHS, QUEUES = P .. 'entries', P .. 'leases', P .. 'sessions', P .. 'queues'
-local ADDRESSES, USAGE, SETTLED = P .. 'addresses', P .. 'figures', P .. 'settled'
-local CLOCK, JOINS, AWAITED = P .. 'clock', P .. 'joins', P .. 'awaited'
-local REPLICATION = P .. 'replication'
+local ENTRIES, LEASES, EPOCHS = P .. 'entries', P .. 'leases', P .. 'sessions'
+local ADDRESSES, SETTLED, REPLICATION = P .. 'addresses', P .. 'settled', P .. 'replication'
 local LEASE_MS, WATCH_MS, FORGET_MS = 5000, 15000, 86400000
 local STEP, ID_DIGITS = 1000, 16
 
@@ -16,6 +14,67 @@ local now = math.floor(microseconds / 1000)
 local function digits(number) return string.format('%.0f', number) end
 local function nodes(holders) return string.gmatch(holders, '%x+') end
 local function is_alive(node) return tonumber(call('ZSCORE', LEASES, node) or 0) > now end
+
+-- Each of these nodes' address, and 1 if it is alive.
+local function describe(entries)
+  local seen, found = {}, {}
+  for _, entry in ipairs(entries) do
+    local comma = string.find(entry, ',', 1, true)
+    local holders = comma and string.sub(entry, comma - ID_DIGITS)
+    if holders and not seen[holders] then
+      seen[holders] = true
+      for node in nodes(holders) do
+        if not seen[node] then
+          seen[node] = true
+          table.insert(found, {node, call('HGET', ADDRESSES, node) or '', is_alive(node) and 1 or 0})
+        end
+      end
+    end
+  end
+  return found
+end
+
+local function look(keys)
+  local entries = {}
+  for start = 1, #keys, STEP do
+    local some = call('HMGET', ENTRIES, unpack(keys, start, math.min(start + STEP - 1, #keys)))
+    for i = 1, #some do entries[start + i - 1] = some[i] or '' end
+  end
+  return {entries, describe(entries)}
+end
+
+-- A server that has been a replica may have lost writes, though it kept its run_id and its
+-- connections. Each promotion gives it a new replication ID, and then all nodes must announce again.
+local function check_history(replication)
+  local at = string.find(replication, 'master_replid:', 1, true)
+  local id = string.match(replication, '^master_replid:(%x+)', at) or ''
+  local last = call('GET', REPLICATION)
+  if id == last then return end
+  -- The ID also changes when a first replica comes, and repl-backlog-ttl after the last has gone.
+  -- Those clear the second ID, which a promotion sets. So a clear one rules out a promotion only if
+  -- some node has been here lately.
+  local promoted = string.find(replication, 'master_replid2:0*[1-9a-f]')
+  local unwatched = last and call('ZCOUNT', LEASES, '(' .. digits(now), '+inf') == 0
+  if promoted or unwatched then call('DEL', EPOCHS, SETTLED) end
+  call('DEL', REPLICATION) -- So that a full server allows the SET.
+  call('SET', REPLICATION, id)
+end
+
+local replication = call('INFO', 'replication')
+if string.find(replication, 'role:slave', 1, true) then
+  return redis.error_reply('ERR it is a replica, and a directory must be the primary')
+end
+check_history(replication)
+if operation ~= 'join' and call('HGET', EPOCHS, me) ~= epoch then
+  return redis.error_reply('ERR it no longer knows this node')
+end
+local arguments = cmsgpack.unpack(ARGV[4])
+
+-- Every read waits for this one, and just defining the others takes longer than it does.
+if operation == 'look' then return cmsgpack.pack(look(arguments[1])) end
+
+local QUEUES, USAGE = P .. 'queues', P .. 'figures'
+local CLOCK, JOINS, AWAITED = P .. 'clock', P .. 'joins', P .. 'awaited'
 
 -- A key's version, its size and expiry, and the nodes that hold it. The first has a plain value.
 local function read(key)
@@ -100,40 +159,6 @@ local function forget(node)
   call('HDEL', ADDRESSES, node)
   call('HDEL', USAGE, node)
   call('DEL', P .. 'receipts:' .. node)
-end
-
--- Each of these nodes' address, and 1 if it is alive.
-local function describe(entries)
-  local seen, found = {}, {}
-  for _, entry in ipairs(entries) do
-    local comma = string.find(entry, ',', 1, true)
-    local holders = comma and string.sub(entry, comma - ID_DIGITS)
-    if holders and not seen[holders] then
-      seen[holders] = true
-      for node in nodes(holders) do
-        if not seen[node] then
-          seen[node] = true
-          table.insert(found, {node, call('HGET', ADDRESSES, node) or '', is_alive(node) and 1 or 0})
-        end
-      end
-    end
-  end
-  return found
-end
-
--- A server that has been a replica may have lost writes, though it kept its run_id and its
--- connections. Each promotion gives it a new replication ID, and then all nodes must announce again.
-local function check_history(replication)
-  local id, last = string.match(replication, 'master_replid:(%x+)') or '', call('GET', REPLICATION)
-  if id == last then return end
-  -- The ID also changes when a first replica comes, and repl-backlog-ttl after the last has gone.
-  -- Those clear the second ID, which a promotion sets. So a clear one rules out a promotion only if
-  -- some node has been here lately.
-  local promoted = string.find(replication, 'master_replid2:0*[1-9a-f]')
-  local unwatched = last and call('ZCOUNT', LEASES, '(' .. digits(now), '+inf') == 0
-  if promoted or unwatched then call('DEL', EPOCHS, SETTLED) end
-  call('DEL', REPLICATION) -- So that a full server allows the SET.
-  call('SET', REPLICATION, id)
 end
 
 local operations = {}
@@ -226,15 +251,6 @@ function operations.delete(keys, only)
   return {deleted, describe(deleted)}
 end
 
-function operations.look(keys)
-  local entries = {}
-  for start = 1, #keys, STEP do
-    local some = call('HMGET', ENTRIES, unpack(keys, start, math.min(start + STEP - 1, #keys)))
-    for i = 1, #some do entries[start + i - 1] = some[i] or '' end
-  end
-  return {entries, describe(entries)}
-end
-
 function operations.scan(cursor, pattern)
   local page = call('HSCAN', ENTRIES, cursor, 'MATCH', pattern, 'COUNT', 4 * STEP)
   local keys, entries = {}, {}
@@ -247,7 +263,7 @@ function operations.watch(key)
   renew()
   call('SADD', P .. 'watchers:' .. key, me)
   call('PEXPIRE', P .. 'watchers:' .. key, WATCH_MS)
-  return operations.look({key})
+  return look({key})
 end
 
 -- Records that this node has these values, and returns the places of those that are out of date.
@@ -301,15 +317,7 @@ function operations.vacate(name)
   return 0
 end
 
-local replication = call('INFO', 'replication')
-if string.find(replication, 'role:slave', 1, true) then
-  return redis.error_reply('ERR it is a replica, and a directory must be the primary')
-end
-check_history(replication)
-if operation ~= 'join' and call('HGET', EPOCHS, me) ~= epoch then
-  return redis.error_reply('ERR it no longer knows this node')
-end
-local result = operations[operation](unpack(cmsgpack.unpack(ARGV[4])))
+local result = operations[operation](unpack(arguments))
 for node, changes in pairs(notices) do
   local channel = call('HGET', EPOCHS, node)
   if channel then call('PUBLISH', P .. channel, cmsgpack.pack(changes)) end
