@@ -53,6 +53,12 @@ class Directory(Process):
 
         eventually(answers, 30)
 
+    def ports_of(self, node):
+        """Those from which that node sends commands, oldest first."""
+        clients = sorted(self.client.client_list(_type="normal"), key=lambda each: int(each["id"]))
+        origins = (each["addr"].rpartition(":") for each in clients)
+        return [int(port) for host, _, port in origins if host == node.host.address]
+
 
 class Node(Process):
     def __init__(self, host, folder, url, capacity, disk):

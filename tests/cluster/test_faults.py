@@ -124,14 +124,11 @@ def test_a_directory_that_restarts_from_an_old_snapshot_loses_nothing(cluster):
 def test_a_delete_that_is_heard_just_before_the_directory_dies_holds(cluster):
     a, b, _ = cluster.nodes
     a.store.mset(["deleted", "kept"], [1, 2])
-    *_, port = (
-        int(each["addr"].rpartition(":")[2])
-        for each in cluster.directory.client.client_list(_type="normal")
-        if each["addr"].startswith(f"{a.host.address}:")
-    )
+    ports = cluster.directory.ports_of(a)
     # While its heartbeat is unanswered, a node hears notices but does not act on them.
-    a.host.block_port(port)
-    eventually(lambda: a.host.has_unsent(port))
+    for port in ports:
+        a.host.block_port(port)
+    eventually(lambda: any(map(a.host.has_unsent, ports)))
     assert b.store.delete("deleted") == 1
     cluster.directory.client.ping()  # The notice has left by now.
     cluster.directory.kill()

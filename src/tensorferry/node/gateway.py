@@ -1,6 +1,5 @@
 """How the node takes in clients: shared memory for local ones, and streams for the rest."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable
@@ -17,7 +16,9 @@ from tensorferry.node.pins import PinTables
 from tensorferry.node.router import Router
 from tensorferry.store import protocol
 from tensorferry.transfer.ends import Source
+from tensorferry.transfer.holds import HoldTable
 from tensorferry.transfer.regions import locate
+from tensorferry.transfer.transports.base import Server
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 
@@ -74,38 +75,41 @@ class Gateway:
         regions, _ = locate([self._arena.data.memory])
         # Registering an arena that has yet to grow would allocate all of it.
         demand = None if self._arena.backed == self._arena.capacity else "tcp"
-        holds: list[int] = []
-        revokes: list[Callable[[], None]] = []
-        threads: list[tuple[str, Callable[[], None]]] = []
-        on_close = contextlib.ExitStack()
-        with contextlib.ExitStack() as on_failure:
+        holds: list[tuple[HoldTable, int]] = []
+        ends: list[Server | Wire] = []
+        # Each has a name and its work, which closes that end when it returns.
+        unstarted: list[tuple[str, Callable[[], None], Server | Wire]] = []
+
+        def closed() -> None:
+            for table, hold in holds:
+                table.revoke(hold)
+            self._calls.end_owner(owner)
+            for end in ends:
+                end.interrupt()
+
+        try:
             for _ in range(downloads or 1):
                 source = Source(wire, regions, demand, self._rdma)
                 if not (server := source.server):
                     raise PeerLost("The client chose no stream.")
-                on_failure.callback(server.close)
-                on_close.callback(server.interrupt)
-                threads.append(("serve", server.serve))
+                unstarted.append(("serve", server.serve, server))
                 # A stream's one hold covers all of the connection's loans, which end when it does.
-                holds.append(source.holds.take())
-                revokes.append(functools.partial(source.holds.revoke, holds[-1]))
+                holds.append((source.holds, source.holds.take()))
             if not downloads:
-                uploads = on_failure.enter_context(contextlib.closing(wire.sibling()))
+                uploads = wire.sibling()
+                unstarted.append(("upload", lambda: self._take_uploads(uploads, owner), uploads))
                 tune_for_payload(uploads)
-                on_close.callback(uploads.interrupt)
-                threads.append(("upload", lambda: self._take_uploads(uploads, owner)))
-
-            def closed() -> None:
-                with on_close:
-                    for revoke in revokes:
-                        revoke()
-                    self._calls.end_owner(owner)
-
             with self._reactor.lock:
-                for name, work in threads:
-                    self._reactor.spawn(name, work)
-                self._open(wire, owner, holds, closed)
-            on_failure.pop_all()
+                while unstarted:
+                    self._reactor.spawn(*unstarted[-1][:2])
+                    ends.append(unstarted.pop()[2])
+                self._open(wire, owner, [hold for _, hold in holds], closed)
+        except BaseException:
+            for end in ends:
+                end.interrupt()
+            for _, _, end in unstarted:
+                end.close()
+            raise
 
     def _open(
         self, wire: Wire, owner: Owner, holds: list[int], on_close: Callable[[], None]

@@ -7,17 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensorferry.arguments import seconds
 from tensorferry.errors import Missing
 from tensorferry.store import protocol
 from tensorferry.store.destinations import Destinations
 from tensorferry.store.placement import write
 from tensorferry.store.protocol import check_key, check_keys
-from tensorferry.store.requests import next_id, release_after, releasing
+from tensorferry.store.requests import next_id, release_after
 from tensorferry.store.session import Session
 from tensorferry.store.steps import MAY_WAIT, Copy, Steps, Stream
 from tensorferry.store.values import Source, check_framework, unpack, unpack_all
-from tensorferry.tensors.aligned import aligned_empty
+from tensorferry.tensors.aligned import aligned_copy, aligned_empty
 from tensorferry.tensors.codec import encode, encode_all
 from tensorferry.tensors.dtypes import Array, carrier
 
@@ -224,18 +226,8 @@ def fetch(
         return list(pins), [pin.version for pin in pins[:1] if pin is not None]
     del pins
     number = next_id()
-    try:
-        reply = yield protocol.Get(number, keys, timeout, need_all, True)
-    except BaseException as error:
-        yield from release_after(error, number)
-        raise
-    if reply.data:
-        memory = aligned_empty((len(reply.data),), carrier("uint8"))
-        memory.data[:] = reply.data
-        return [memory], reply.numbers[2:]
 
-    def steps() -> Steps[_Fetched]:
-        numbers = reply.numbers
+    def steps(numbers: list[int]) -> Steps[_Fetched]:
         offsets, sizes, versions = numbers[::3], numbers[1::3], numbers[2::3]
         in_arena = [
             bool(version) and at >= 0 for at, version in zip(offsets, versions, strict=True)
@@ -252,7 +244,16 @@ def fetch(
             sources[place] = yield from excerpts(number, keys[place], sizes[place])
         return sources, versions[:1]
 
-    return (yield from releasing(number, steps()))
+    try:
+        reply = yield protocol.Get(number, keys, timeout, need_all, True)
+        if reply.data:
+            return [aligned_copy(np.frombuffer(reply.data, np.uint8))], reply.numbers[2:]
+        fetched = yield from steps(reply.numbers)
+    except BaseException as error:
+        yield from release_after(error, number)
+        raise
+    yield protocol.Release(number)
+    return fetched
 
 
 def excerpts(get: int, key: str, nbytes: int) -> Steps[Array]:

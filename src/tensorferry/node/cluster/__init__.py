@@ -2,8 +2,9 @@
 
 `directory` and its script speak to Valkey. `member` is the one thread that uses them, so a node
 applies its changes in the directory's own order. `inventory` keeps the node's contents and the
-directory in step, `fetcher` pulls values from other nodes, and `reads`, `service` and `stats`
-answer clients.
+directory in step, and `reads`, `service` and `stats` answer clients. `quick_reads` starts a Get
+with `lookups`, which need no thread. `fetcher` has a `pull` run on a `peer`, whose `link` carries
+requests and small values, and whose `stripes` carry the rest.
 
 A value's version is the directory's, on every node. It is odd for a cache value. So a record with
 an even version is a plain value of this node's own or, if it may be evicted, a copy of another's.

@@ -1,4 +1,4 @@
-"""A node's membership: the thread that joins the cluster, stays in it, and runs every operation.
+"""A node's membership: the thread that joins the cluster, stays in it, and makes every change.
 
 Whatever is waiting goes out in one pipeline, and the results are applied in order before the next.
 Any failure ends the epoch. Joining again settles what became of it, so nothing is ever retried.

@@ -64,6 +64,7 @@ class Peer:
             self._stripes.close(error)
             self.link.close(error)
         for pull in queued:
+            pull.steps.close()
             self._on_pulled(pull, error)
 
     def _connect(self, token: Token, count: int) -> None:

@@ -89,7 +89,7 @@ class QuickReads:
             else:
                 read.found = found
                 if len(found) == 1:
-                    holder = self._learn(found[0])
+                    holder = self._learn(found[0], read.guess)
         if holder and holder == read.guess and read.peeked is None:
             read.timer = self._reactor.call_later(_PEEK_SECONDS, lambda: self._finish(read))
             return
@@ -97,10 +97,11 @@ class QuickReads:
             read.peeked = None
         self._finish(read)
 
-    def _learn(self, entry: Entry | None) -> Holder | None:
-        """The node at which a Peek would have found it."""
-        is_small = entry and entry.nbytes <= INLINE_BYTES
-        holder = entry.holders[0] if entry and is_small else None
+    def _learn(self, entry: Entry | None, guess: Holder | None) -> Holder | None:
+        """The node to which a Peek should have gone."""
+        holder = None
+        if entry and entry.nbytes <= INLINE_BYTES:
+            holder = guess if entry.version & 1 and guess in entry.holders else entry.holders[0]
         self._likely, self._last = holder if holder == self._last else None, holder
         return holder
 
