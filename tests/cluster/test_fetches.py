@@ -132,7 +132,7 @@ def test_a_guessed_value_is_fetched_once_and_kept_until_it_is_replaced(cluster):
     assert b.store.pop("popped").tobytes() == value.tobytes()
 
     async def read():
-        return await asyncio.gather(*map(b.store.aio.get, ["shared"] * 8))
+        return await asyncio.wait_for(asyncio.gather(*map(b.store.aio.get, ["shared"] * 8)), 30)
 
     assert {each.tobytes() for each in asyncio.run(read())} == {value.tobytes()}
     assert b.store.get("into").tobytes() == value.tobytes()
@@ -157,7 +157,7 @@ def test_a_read_that_races_its_own_nodes_write_is_never_a_miss(cluster):
             assert set(await asyncio.gather(*map(aio.get, [key] * 8))) <= {1, 2}
             await write
 
-    asyncio.run(race())
+    asyncio.run(asyncio.wait_for(race(), 30))
 
 
 def test_reads_go_on_when_the_directory_closes_their_connection(cluster):
