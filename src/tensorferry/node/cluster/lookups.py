@@ -89,7 +89,7 @@ class Lookups:
                 self._connection, self._socket = opened
                 self._reactor.watch(self._socket, self._on_ready)
 
-    def _on_ready(self, _: int) -> None:
+    def _on_ready(self, events: int) -> None:
         assert self._socket
         try:
             data = self._socket.recv(RECV_BYTES)
