@@ -98,7 +98,7 @@ def compare(workloads, rounds):
             "bare sockets": Sockets(work, 2),
         }
         if name == "1 KiB":
-            contenders["tensorferry, cache"] = OursCached(work, INTO)
+            contenders["tensorferry, cache"] = OursCached(work, "read", INTO)
         yield from interleave(f"remote {name}", work.size, contenders, rounds)
 
 
