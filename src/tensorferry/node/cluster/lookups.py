@@ -60,7 +60,8 @@ class Lookups:
         self._room -= len(command)
         self._waiting.append((then, len(command), time.monotonic()))
         if not self._is_timing:
-            self._time_silence()
+            self._is_timing = True
+            self._reactor.call_later(_SILENCE_SECONDS, self._time_silence)
         return True
 
     def disconnect(self) -> None:

@@ -29,7 +29,7 @@ _PEEK_SECONDS = 0.25  # Then a pull takes over, which knows what to make of a si
 
 class _Read(msgspec.Struct, eq=False):
     call: Call
-    keys: list[str]
+    request: Get
     guess: Holder | None = None  # The node whose answer to a Peek it may still use.
     peeked: Reply | TensorferryError | None = None
     found: list[Entry | None] | None = None
@@ -59,7 +59,7 @@ class QuickReads:
     def get(self, call: Call, request: Get) -> Reply | None:
         keys, member, fetcher = request.keys, self._member, self._fetcher
         if member.lookups and not member.problem and 0 < len(keys) <= _MAX_KEYS:
-            here, read = self._contents.look_up(keys), _Read(call, keys)
+            here, read = self._contents.look_up(keys), _Read(call, request)
             has_cached = any(here) and any(each and each.version & 1 for each in here)
             if not has_cached and member.lookups.look(keys, functools.partial(self._looked, read)):
                 member.round_trips += 1
@@ -72,8 +72,8 @@ class QuickReads:
 
     def _peek(self, read: _Read) -> None:
         if self._likely and (link := self._fetcher.link(self._likely)):
-            read.guess, self._fetcher.peeks[read.keys[0]] = self._likely, []
-            link.ask(Peek(next_id(), read.keys[0]), functools.partial(self._peeked, read))
+            read.guess, self._fetcher.peeks[read.request.keys[0]] = self._likely, []
+            link.ask(Peek(next_id(), read.request.keys[0]), functools.partial(self._peeked, read))
 
     def _peeked(self, read: _Read, outcome: Reply | TensorferryError) -> None:
         read.peeked = outcome
@@ -85,7 +85,7 @@ class QuickReads:
         if result:
             found = entries(*result)
             if any(node == self._member.node for node, _, _ in result[1]):
-                read.found = found if self._is_up_to_date(read.keys, found) else None
+                read.found = found if self._is_up_to_date(read.request.keys, found) else None
             else:
                 read.found = found
                 if len(found) == 1:
@@ -115,7 +115,7 @@ class QuickReads:
         )
 
     def _finish(self, read: _Read) -> None:
-        call, key, peeked, found = read.call, read.keys[0], read.peeked, read.found
+        call, key, peeked, found = read.call, read.request.keys[0], read.peeked, read.found
         waiters = self._fetcher.peeks.pop(key) if read.guess else []
         read.guess = None
         entry = found[0] if found else None
@@ -125,8 +125,9 @@ class QuickReads:
             self._lender.read_bytes += entry.nbytes
             if not self._fetcher.keep_peeked(key, entry, peeked.data):
                 self._likely = self._last = None  # A pull can wait for room.
-        else:
-            call.handler = handler(functools.partial(self._reads.get, seen=found))
+        elif call.is_under_way:
+            # Only this try uses `found`: by a later one, an awaited key may have been set.
+            call.handler, call.generator = self._in_full, self._reads.get(call, read.request, found)
             self._calls.resume(call)
         if read.timer is not None:
             self._reactor.cancel(read.timer)
