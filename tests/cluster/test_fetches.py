@@ -25,7 +25,7 @@ def sockets(host, *selection):
     return subprocess.check_output(command, text=True, timeout=30)
 
 
-def teach(cluster, reader, holder):
+def make_guess(cluster, reader, holder):
     """Make the reader guess that the next value is on the holder."""
 
     def can_look_up():
@@ -33,7 +33,7 @@ def teach(cluster, reader, holder):
         return len(cluster.directory.ports_of(reader)) == 2
 
     eventually(can_look_up)
-    keys = [f"lesson-{next(_numbers)}" for _ in range(6)]
+    keys = [f"earlier-{next(_numbers)}" for _ in range(6)]
     holder.store.mset(keys, keys)
     assert list(map(reader.store.get, keys)) == keys
 
@@ -59,7 +59,7 @@ def test_fetches_are_all_in_flight_before_the_first_is_answered(cluster, dies):
     keys = [f"{n:01000}" for n in range(30)]
     values = [random_bits((1 + 9000 * n,), "u1", n) for n in range(30)]
     a.store.mset(keys, values)
-    teach(cluster, b, a)
+    make_guess(cluster, b, a)
     used = b.store.stats()["used"]
 
     def unread():
@@ -89,7 +89,7 @@ def test_a_guessed_holder_that_is_out_of_date_is_not_believed(cluster, cache):
     a, b, c = cluster.nodes
     a.store.mset(["replaced", "deleted"], ["old", "old"], cache=cache)
     for key, expected in (("replaced", "new"), ("deleted", None)):
-        teach(cluster, b, a)
+        make_guess(cluster, b, a)
         reads = a.store.stats()["reads"]
         a.host.block(cluster.directory.host, arrivals_only=True)  # So it hears no notice.
         c.store.set(key, expected, cache=cache) if expected else c.store.delete(key)
@@ -101,7 +101,7 @@ def test_a_guessed_holder_that_is_out_of_date_is_not_believed(cluster, cache):
 def test_the_right_holders_older_version_is_not_believed(cluster):
     a, b, _ = cluster.nodes
     a.store.set("key", "old")
-    teach(cluster, b, a)
+    make_guess(cluster, b, a)
 
     def entry():
         return cluster.directory.client.hget("tensorferry:1:entries", "key")
@@ -126,7 +126,7 @@ def test_a_guessed_value_is_fetched_once_and_kept_until_it_is_replaced(cluster):
     value, out = random_bits((256,), "f4"), np.full(256, 7, "f4")
     a.store.mset(["shared", "into"], [value] * 2, cache=True)
     a.store.set("popped", value)
-    teach(cluster, b, a)
+    make_guess(cluster, b, a)
     sent = a.store.stats()["reads"]
     assert b.store.get("into", out=out).tobytes() == value.tobytes()
     assert b.store.pop("popped").tobytes() == value.tobytes()
@@ -147,7 +147,7 @@ def test_a_read_that_races_its_own_nodes_write_is_never_a_miss(cluster):
     a, b, _ = cluster.nodes
     keys = [f"moved-{n}" for n in range(60)]
     a.store.mset(keys, [1] * 60, cache=True)
-    teach(cluster, b, a)
+    make_guess(cluster, b, a)
 
     async def race():
         aio = b.store.aio
@@ -163,7 +163,7 @@ def test_a_read_that_races_its_own_nodes_write_is_never_a_miss(cluster):
 def test_reads_go_on_when_the_directory_closes_their_connection(cluster):
     a, b, _ = cluster.nodes
     a.store.set("key", 1)
-    teach(cluster, b, a)
+    make_guess(cluster, b, a)
     kept, closed = cluster.directory.ports_of(b)
     cluster.directory.client.client_kill(f"{b.host.address}:{closed}")
     assert b.store.get("key") == 1

@@ -70,7 +70,7 @@ if operation ~= 'join' and call('HGET', EPOCHS, me) ~= epoch then
 end
 local arguments = cmsgpack.unpack(ARGV[4])
 
--- Every read waits for this one, and just defining the others takes longer than it does.
+-- Every read needs `look`, so it runs first: defining the other operations takes longer than it.
 if operation == 'look' then return cmsgpack.pack(look(arguments[1])) end
 
 local QUEUES, USAGE = P .. 'queues', P .. 'figures'
@@ -97,17 +97,17 @@ local function notify(node, key, version)
   table.insert(notices[node], {key, tonumber(version)})
 end
 
--- The node that is `aware` needs no notice.
-local function dismiss(key, version, holders, aware)
+-- Tells the holders that this version is out of date, except for `caller`, which knows.
+local function invalidate(key, version, holders, caller)
   for node in nodes(holders) do
     call('SREM', P .. 'held:' .. node, key)
-    if node ~= aware then notify(node, key, version) end
+    if node ~= caller then notify(node, key, version) end
   end
 end
 
 local function replace(key, version, facts)
   local old, _, holders = read(key)
-  if old then dismiss(key, old, holders, me) end
+  if old then invalidate(key, old, holders, me) end
   save(key, version, facts, me .. ',')
   call('SADD', P .. 'held:' .. me, key)
   local watchers = call('SMEMBERS', P .. 'watchers:' .. key)
@@ -123,7 +123,7 @@ local function release(key, node)
   local others = without(holders, node)
   if others == '' or (place == 1 and version % 2 == 0) then
     call('HDEL', ENTRIES, key)
-    dismiss(key, version, others)
+    invalidate(key, version, others)
   else
     save(key, version, facts, others)
   end
@@ -163,8 +163,8 @@ end
 
 local operations = {}
 
--- A new epoch, which fences off whatever the last one still has on its way.
--- `run` names this life of the server: what it kept from an earlier one may be out of date.
+-- A new epoch, after which the last one's operations that are still on their way fail.
+-- `run` is the server's run_id: what it kept from before a restart may be out of date.
 function operations.join(address, run, others)
   local last = call('HGET', EPOCHS, me)
   local is_other = last and string.sub(last, 1, 16) ~= string.sub(epoch, 1, 16)
@@ -196,8 +196,8 @@ function operations.settle(run, queues)
   return call('SCARD', AWAITED)
 end
 
--- Returns a mark of the membership, and the live nodes if that differs from the caller's.
-function operations.beat(usage, mark)
+-- Returns a tag of the membership, and the live nodes if that differs from the caller's.
+function operations.beat(usage, tag)
   if call('PUBLISH', P .. epoch, '') == 0 then error('it no longer sends notices to this node') end
   renew()
   call('HSET', USAGE, me, usage)
@@ -205,7 +205,7 @@ function operations.beat(usage, mark)
   if gone then forget(gone) end
   local since = '(' .. digits(now)
   local new = (call('GET', JOINS) or '') .. ' ' .. call('ZCOUNT', LEASES, since, '+inf')
-  return {new, new == mark and {} or call('ZRANGEBYSCORE', LEASES, since, '+inf')}
+  return {new, new == tag and {} or call('ZRANGEBYSCORE', LEASES, since, '+inf')}
 end
 
 function operations.leave(for_good)
@@ -244,7 +244,7 @@ function operations.delete(keys, only)
     local version, facts, holders = read(key)
     if version and (only == '' or only == version) then
       call('HDEL', ENTRIES, key)
-      dismiss(key, version, holders, me)
+      invalidate(key, version, holders, me)
       table.insert(deleted, version .. ' ' .. facts .. ' ' .. holders)
     end
   end

@@ -170,7 +170,7 @@ class Directory:
         return b"".join(self._commands.pack_command(*words)).removesuffix(b"$0\r\n\r\n")
 
     def another_connection(self) -> tuple[Any, socket.socket] | None:
-        """One and its socket, if the server is still in the same life. Any thread may call it."""
+        """A connection and its socket, unless the server has restarted. Any thread may call it."""
         connection = self._server.connection()
         with contextlib.suppress(*self._server.errors):
             connection.send_command("INFO")
@@ -182,7 +182,7 @@ class Directory:
     def listen(self, on_notices: Callable[[list[Notice]], None]) -> None:
         """On a thread of its own, until `close`. It raises Unavailable if the connection fails."""
         try:
-            # What has arrived is read even after `close`: it may be all that is left of a delete.
+            # What has arrived is read even after `close`: it may be the only record of a delete.
             while (arrived := self._notices.can_read(int(not self.closed))) or not self.closed:
                 if arrived and (data := self._notices.read_response()[2]):
                     on_notices(_decode_notices(data))

@@ -29,7 +29,7 @@ class Fetcher:
 
     def __init__(self, reactor: Reactor, contents: Contents, outbox: Outbox, token: Token) -> None:
         self.under_way: dict[tuple[str, int], Pull] = {}  # By key and version.
-        self.peeks: dict[str, list[Callable[[], None]]] = {}  # By key: what waits for its end.
+        self.peeks: dict[str, list[Callable[[], None]]] = {}  # By key: called when its Peek ends.
         self.fetches = self.fetched_bytes = 0
         self._reactor, self._contents, self._arena = reactor, contents, contents.arena
         self._outbox, self._token = outbox, token
@@ -54,7 +54,7 @@ class Fetcher:
             pull = Pull(source, wanted, None, np.empty(sum(sizes), np.uint8))
         self.under_way |= {(key, entry.version): pull for key, entry in wanted.items()}
         if peer := self._peers.get(source):
-            pull.doubtful_until = time.monotonic() + 1 if peer.link else 0
+            pull.redial_until = time.monotonic() + 1 if peer.link else 0
             peer.start(pull)
         else:
             forget = functools.partial(self._peers.pop, source)
@@ -64,7 +64,7 @@ class Fetcher:
         return pull
 
     def keep_peeked(self, key: str, entry: Entry, data: bytes) -> bool:
-        """As a copy. False if there is no room for one without waiting."""
+        """Store the value as a copy. False if there is no room for one without waiting."""
         self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + len(data)
         try:
             reservation = self._contents.reserve([key], [len(data)])

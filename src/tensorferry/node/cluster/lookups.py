@@ -1,7 +1,7 @@
 """Small look-ups in the directory, which the reactor sends and reads with no other thread.
 
-They may overtake the member's operations. Any trouble only sends them that slower way, which knows
-what to make of it.
+They may overtake the member's operations. After any failure the caller asks through the member
+instead, which reports the error if there is one.
 """
 
 import collections

@@ -166,7 +166,7 @@ class Member:
                 self._outbox.wakeup.set()
 
     def _apply_notices(self) -> None:
-        """Only while no write is in doubt, or one could be ahead of the write that it is about."""
+        """Only while no write is in doubt, or a notice could be applied before its write."""
         while self._notices:
             notices = self._notices.popleft()
             self.inventory.drop(notice for notice in notices if notice[1])
@@ -182,7 +182,7 @@ class Member:
 
         arena, tier = self._contents.arena, self._contents.tier
         usage = f"{tier.count if tier else arena.index.count} {arena.used} {arena.capacity}"
-        # The tag misses one node's going just as another comes back.
+        # The tag stays the same if one node goes as another returns, so every 30th asks anew.
         return Job("beat", [usage, self._members_tag if next(self._heartbeats) % 30 else ""], heard)
 
     def _join(self, directory: Directory) -> None:
@@ -218,7 +218,7 @@ class Member:
             self._joined.set_result(None)
 
     def _reconcile(self, directory: Directory, receipts: list[str], *, is_new: bool) -> None:
-        """A directory that knows this node is believed. Any other is told what the node holds."""
+        """Drop what the directory does not list. If it does not know this node, announce it all."""
 
         def announces(key: str) -> bool:
             # The journal may bring back a row whose pack the directory has seen go.

@@ -40,7 +40,7 @@ class Pull:
         self.loan: int | None = None  # The request under which the other node holds values.
         self.gone: set[str] = set()
         self.done = False
-        self.doubtful_until = 0.0  # Until then, a PeerLost may be just an old connection's.
+        self.redial_until = 0.0  # An earlier PeerLost is retried: the connection may have been old.
         self.error: TensorferryError | None = None
         self.found: dict[str, Record | Stored] = {}
         self.off_arena: OffArena = {}

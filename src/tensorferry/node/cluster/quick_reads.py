@@ -24,7 +24,7 @@ from tensorferry.store.protocol import INLINE_BYTES, Get, Peek, Reply
 from tensorferry.store.requests import next_id
 
 _MAX_KEYS = 64
-_PEEK_SECONDS = 0.25  # Then a pull takes over, which knows what to make of a silent node.
+_PEEK_SECONDS = 0.25  # Then a pull takes over, which fails if the node stays silent.
 
 
 class _Read(msgspec.Struct, eq=False):
@@ -52,7 +52,7 @@ class QuickReads:
         self._reactor, self._calls, self._contents = reactor, calls, contents
         self._member, self._fetcher, self._reads = member, fetcher, reads
         self._lender = lender
-        self._in_full = handler(reads.get)
+        self._usual_get = handler(reads.get)
         self._last: Holder | None = None
         self._likely: Holder | None = None
 
@@ -61,26 +61,28 @@ class QuickReads:
         if member.lookups and not member.problem and 0 < len(keys) <= _MAX_KEYS:
             here, read = self._contents.look_up(keys), _Read(call, request)
             has_cached = any(here) and any(each and each.version & 1 for each in here)
-            if not has_cached and member.lookups.look(keys, functools.partial(self._looked, read)):
+            on_entries = functools.partial(self._on_entries, read)
+            if not has_cached and member.lookups.look(keys, on_entries):
                 member.round_trips += 1
                 is_fetching = fetcher.under_way or keys[0] in fetcher.peeks
                 if request.takes_data and here == [None] and not is_fetching:
                     self._peek(read)
                 return None
-        call.handler = self._in_full
-        return self._in_full(call, request)
+        call.handler = self._usual_get
+        return self._usual_get(call, request)
 
     def _peek(self, read: _Read) -> None:
         if self._likely and (link := self._fetcher.link(self._likely)):
-            read.guess, self._fetcher.peeks[read.request.keys[0]] = self._likely, []
-            link.ask(Peek(next_id(), read.request.keys[0]), functools.partial(self._peeked, read))
+            [key] = read.request.keys
+            read.guess, self._fetcher.peeks[key] = self._likely, []
+            link.ask(Peek(next_id(), key), functools.partial(self._on_peeked, read))
 
-    def _peeked(self, read: _Read, outcome: Reply | TensorferryError) -> None:
+    def _on_peeked(self, read: _Read, outcome: Reply | TensorferryError) -> None:
         read.peeked = outcome
         if read.guess and read.found:
             self._finish(read)
 
-    def _looked(self, read: _Read, result: list[Any] | None) -> None:
+    def _on_entries(self, read: _Read, result: list[Any] | None) -> None:
         holder = None
         if result:
             found = entries(*result)
@@ -89,7 +91,7 @@ class QuickReads:
             else:
                 read.found = found
                 if len(found) == 1:
-                    holder = self._learn(found[0], read.guess)
+                    holder = self._update_guess(found[0], read.guess)
         if holder and holder == read.guess and read.peeked is None:
             read.timer = self._reactor.call_later(_PEEK_SECONDS, lambda: self._finish(read))
             return
@@ -97,8 +99,8 @@ class QuickReads:
             read.peeked = None
         self._finish(read)
 
-    def _learn(self, entry: Entry | None, guess: Holder | None) -> Holder | None:
-        """The node to which a Peek should have gone."""
+    def _update_guess(self, entry: Entry | None, guess: Holder | None) -> Holder | None:
+        """Returns the node to which this read's Peek should have gone."""
         holder = None
         if entry and entry.nbytes <= INLINE_BYTES:
             holder = guess if entry.version & 1 and guess in entry.holders else entry.holders[0]
@@ -106,7 +108,7 @@ class QuickReads:
         return holder
 
     def _is_up_to_date(self, keys: list[str], found: list[Entry | None]) -> bool:
-        """False if it has overtaken a change of this node's: a write to show, or a key to go."""
+        """False if the directory lists this node for a version that it does not have now."""
         me = self._member.node
         return all(
             (here and here.version == entry.version) or all(h.node != me for h in entry.holders)
@@ -127,7 +129,8 @@ class QuickReads:
                 self._likely = self._last = None  # A pull can wait for room.
         elif call.is_under_way:
             # Only this try uses `found`: by a later one, an awaited key may have been set.
-            call.handler, call.generator = self._in_full, self._reads.get(call, read.request, found)
+            call.generator = self._reads.get(call, read.request, found)
+            call.handler = self._usual_get
             self._calls.resume(call)
         if read.timer is not None:
             self._reactor.cancel(read.timer)

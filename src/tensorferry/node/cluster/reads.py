@@ -94,7 +94,7 @@ class Reads:
             paused += time.monotonic() - started
 
     def _await_peeks(self, call: Call, keys: list[str]) -> Resumable[None]:
-        """They may bring some of the values, which are to be fetched only once."""
+        """Wait for Peeks of these keys, so that no value is fetched twice."""
         peeks, wake = self._fetcher.peeks, functools.partial(self._calls.resume, call)
         for key in peeks.keys() & keys:
             if (waiters := peeks.get(key)) is not None:
@@ -185,7 +185,7 @@ class Reads:
         unreachable: set[Holder],
     ) -> None:
         ours = [k for k, e in pull.wanted.items() if k in plan and plan[k][0].version == e.version]
-        if isinstance(pull.error, PeerLost) and time.monotonic() < pull.doubtful_until:
+        if isinstance(pull.error, PeerLost) and time.monotonic() < pull.redial_until:
             return
         if isinstance(pull.error, PeerLost | Unauthorized | Exhausted):
             unreachable.add(pull.source)
