@@ -143,6 +143,7 @@ def cluster(results):
     columns = [
         Column("Ours", "tensorferry", job="read"),
         Column("Ours (`out=`)", "tensorferry"),
+        Column("Ours (`cache=True`)", "tensorferry, cache", job="read"),
         Column("Mooncake", "Mooncake"),
         Column("One socket", "bare socket"),
         Column("Two sockets", "bare sockets"),
@@ -195,27 +196,16 @@ def files(results):
     rows = [
         Row(f"{name}, {job}, {framework}", name, job, suffix=f", {framework}")
         for name in ("500 MB", "5 GB")
-        for job in ("open", "open and read", "save", "save and sync")
+        for job in ("open", "open and read", "cold load", "save", "save and sync")
         for framework in ("torch", "numpy")
     ]
+    for values in "128 x 1 MiB", "2 x 64 MiB":
+        rows.append(Row(f"Disk tier, {values}, cold", f"disk tier, {values}", "cold read"))
     rows += [row._replace(suffix=", numpy") for row in costs("open", "500 MB", "5 GB")]
     rows.append(Row("Allocated by opening", "500 MB", "allocated by opening", "memory"))
     return grid(results, "", [*columns, Column("Bare", "bare")], rows)
 
 
-TABLES = (
-    kv,
-    tls,
-    resharding,
-    busy,
-    flows,
-    hybrid,
-    rdma,
-    prefix,
-    vllm,
-    store,
-    keys,
-    cluster,
-    directory,
-)
+TABLES = kv, hybrid, resharding, busy, flows, tls, rdma, prefix, vllm
+TABLES += store, keys, cluster, directory
 TABLES += queue, backend, backlog, files

@@ -18,12 +18,13 @@ class Poller {
   // How many `events` it has filled. 0 after a signal, or at `deadline` on the monotonic clock.
   int wait(int epoll, int64_t deadline, bool may_spin) {
     const int64_t start = now();
-    int count = may_spin && is_brisk_ && deadline > start + kSpin ? spin(epoll, start) : 0;
+    int count =
+        may_spin && last_wait_was_short_ && deadline > start + kSpin ? spin(epoll, start) : 0;
     if (count <= 0) {
       int64_t milliseconds = (std::clamp<int64_t>(deadline - now(), 0, kDay) + 999'999) / 1'000'000;
       count = epoll_wait(epoll, events, kMaxEvents, deadline == INT64_MAX ? -1 : milliseconds);
     }
-    is_brisk_ = now() - start < 2 * kSpin;  // That allows for waking up.
+    last_wait_was_short_ = now() - start < 2 * kSpin;  // That allows for waking up.
     return std::max(count, 0);
   }
 
@@ -56,7 +57,7 @@ class Poller {
     return 0;
   }
 
-  bool is_brisk_ = false;
+  bool last_wait_was_short_ = false;
   int pause_ = 0, next_pause_ = 0;
 };
 

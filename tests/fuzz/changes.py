@@ -72,7 +72,7 @@ def _serve(data):
             versions.clear()
     records = {key: arena.find(key) for key in arena.index.keys("")}
     assert {key: bytes(arena.view(r.offset, r.nbytes)) for key, r in records.items()} == values
-    assert not inbox._rest
+    assert not inbox.rest
     return bool(requests)
 
 

@@ -9,10 +9,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include "cpus.h"
-#include "file.h"
-#include "move.h"
-#include "pool.h"
+#include "copy/cpus.h"
+#include "copy/file.h"
+#include "copy/move.h"
+#include "copy/pool.h"
 
 #define CHECK(condition) \
   if (!(condition)) std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::_Exit(1)

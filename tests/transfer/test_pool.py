@@ -1,28 +1,18 @@
 import os
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 from tensorferry import _native
-from tests.support import ROOT, random_bits
+from tests.native import needs_compiler, run_sanitized
+from tests.support import random_bits
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, for the thread sanitizer")
+@needs_compiler
+@pytest.mark.slow
 def test_the_pool_has_no_race_and_copies_near_the_destination(tmp_path):
-    native, unit = ROOT / "native/copy", tmp_path / "all.cpp"
-    sources = [native / f"{name}.cpp" for name in ("copy", "cpus", "file", "pool", "walk")]
-    sources.append(ROOT / "tests/transfer/pool_stress.cpp")
-    unit.write_text("".join(f'#include "{path}"\n' for path in sources))  # One is built sooner.
-    build = ["g++", "-std=c++17", "-g1", "-fsanitize=thread", f"-I{native}", "-pthread"]
-    subprocess.run([*build, unit, "-o", tmp_path / "stress"], check=True, timeout=100)
-    env = os.environ | {"TSAN_OPTIONS": "atexit_sleep_ms=0"}
-    # An older sanitizer cannot start under a newer kernel's random addresses.
-    command = ["setarch", "-R", tmp_path / "stress"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)
-    assert (done.returncode, done.stderr) == (0, "")
-    if not int(done.stdout):
+    sources = [f"native/copy/{name}.cpp" for name in ("copy", "cpus", "file", "pool", "walk")]
+    if run_sanitized(tmp_path, "thread", ["tests/transfer/pool_stress.cpp", *sources]) == [0]:
         pytest.skip("the kernel does not say which NUMA node has a page")
 
 
