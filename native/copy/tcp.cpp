@@ -120,7 +120,7 @@ void serve_reads(int socket, const std::vector<Span>& regions) {
   for (Inbox inbox;;) {
     pollfd waiting{socket, POLLIN, 0};
     poll(&waiting, 1, -1);
-    inbox.receive(socket);
+    if (int error = inbox.receive(socket)) throw std::system_error(error, std::generic_category());
     for (std::string_view frame; !(frame = inbox.next()).empty();)
       answer(socket, Unpacker(frame.substr(Inbox::kHeader)), regions);
   }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <variant>
 
+#include "../wire/inbox.h"
 #include "../wire/msgpack.h"
 #include "route.h"
 
@@ -21,6 +22,15 @@ struct Announce {
 struct Abort {
   Key key;
 };
+
+// Whether `data` is one whole frame, with an Announce as msgspec writes it.
+inline bool is_one_announce(std::string_view data) {
+  constexpr std::string_view kStart =
+      "\x95\xa8"
+      "Announce";
+  return !data.empty() && Inbox::first_frame(data).size() == data.size() &&
+         data.substr(Inbox::kHeader, kStart.size()) == kStart;
+}
 
 // Nothing for a message of another kind. Throws Malformed.
 inline std::variant<std::monostate, Announce, Abort> read_message(Unpacker message) {

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 
+#include "../buffer.h"
 #include "../casts.h"
 #include "../unlocked.h"
 #include "dispatcher.h"
@@ -16,6 +17,18 @@ struct SharedReceive {
   Dispatcher::Handle receive;
   int64_t nbytes;
 };
+
+struct SharedRing {
+  std::shared_ptr<Ring> ring;
+};
+
+// Only an announcement may wait in the ring for a copy to end. An abort must be heard at once.
+size_t send(SharedRing& self, int socket, nb::handle given) {
+  Buffer buffer(given);
+  const std::string_view data(static_cast<const char*>(buffer.buf), buffer.len);
+  return is_one_announce(data) && self.ring->write(data) ? data.size()
+                                                         : self.ring->send(socket, data);
+}
 
 using PyPair = std::tuple<size_t, size_t, size_t, size_t, int64_t, int64_t, int64_t, int64_t>;
 using PySpan = std::tuple<nb::bytes, int64_t, int64_t>;
@@ -37,8 +50,9 @@ void make(Dispatcher* self, const RegionTable& regions,
   new (self) Dispatcher(to_regions(regions), std::move(layers));
 }
 
-void add(Dispatcher& self, int64_t sender, int socket, const SharedReader& reader,
-         const std::vector<nb::tuple>& forms, const std::vector<PyPair>& given_pairs,
+void add(Dispatcher& self, int64_t sender, int socket, const SharedRing* ring,
+         const SharedReader& reader, const std::vector<nb::tuple>& forms,
+         const std::vector<PyPair>& given_pairs,
          const std::vector<std::optional<Range>>& given_pools) {
   std::vector<Route::Shape> shapes;
   for (const nb::tuple& form : forms) {
@@ -54,7 +68,8 @@ void add(Dispatcher& self, int64_t sender, int socket, const SharedReader& reade
   std::vector<std::optional<Route::Pool>> pools(given_pools.size());
   for (size_t table = 0; table < pools.size(); ++table)
     if (auto pool = given_pools[table]) pools[table] = {pool->first, pool->second};
-  self.add(sender, socket, std::make_shared<Route>(shapes, pairs, pools), reader.reader);
+  self.add(sender, socket, ring ? ring->ring : nullptr,
+           std::make_shared<Route>(shapes, pairs, pools), reader.reader);
 }
 
 nb::list to_python(const std::vector<Event>& events) {
@@ -88,6 +103,12 @@ void bind_dispatcher(nb::module_& module) {
       .def_prop_ro("started", [](SharedReceive& self) { return self.receive->started.load(); })
       .def("claims", claims);
 
+  module.attr("RING_BYTES") = Ring::kBytes;
+  nb::class_<SharedRing>(module, "Ring")
+      .def("__init__",
+           [](SharedRing* self, int fd) { new (self) SharedRing{std::make_shared<Ring>(fd)}; })
+      .def("send", send);
+
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def("__init__", make)
       .def("open", [](Dispatcher& self, int senders, int sleep, int outer,
@@ -100,7 +121,8 @@ void bind_dispatcher(nb::module_& module) {
                            SharedReceive& of) { return to_python(self.copies_of(*of.receive)); })
       .def("discard", [](Dispatcher& self, SharedReceive& of) { self.discard(*of.receive); })
       .def("remind", &Dispatcher::remind)
-      .def("add", add)
+      .def("add", add, "sender"_a, "socket"_a, "ring"_a.none(), "reader"_a, "forms"_a, "pairs"_a,
+           "pools"_a)
       .def("remove", &Dispatcher::remove)
       .def("copy", [](Dispatcher& self, int64_t sender) { unlocked([&] { self.copy(sender); }); })
       .def("interrupt", &Dispatcher::interrupt)

@@ -25,11 +25,14 @@ void Dispatcher::copy(int64_t number) {
     if (sender->removed || std::exchange(sender->interrupted, false)) return;
     const std::vector<Copy> batch = next_batch(*sender);
     sender->copying = true;
+    poll_ring(sender);
+    signal();
     lock.unlock();
     const bool whole = move(*sender, batch);
     lock.lock();
     sender->copying = false;
     finish(*sender, batch, whole);
+    poll_ring(sender);
     signal();
   }
 }

@@ -41,7 +41,7 @@ void Dispatcher::run() {
       if (int64_t(ready[n].data.u64) == kStop) return;
     const int count = epoll_wait(fds.senders, ready, std::size(ready), 0);
     lock.lock();
-    for (int n = 0; n < count; ++n) read(ready[n].data.u64);
+    for (int n = 0; n < count; ++n) read_socket(ready[n].data.u64);
   }
 }
 
@@ -53,8 +53,16 @@ void Dispatcher::close() {
 // Waking the dispatcher's thread would cost a sender more than the rest of a small hand-off.
 void Dispatcher::count_spinners(int change) {
   const bool had_any = spinners_;
-  if (bool(spinners_ += change) != had_any)
-    control(fds_.sleep, EPOLL_CTL_MOD, fds_.senders, 0, had_any);
+  if (bool(spinners_ += change) == had_any) return;
+  control(fds_.sleep, EPOLL_CTL_MOD, fds_.senders, 0, had_any);
+  for (const auto& [_, sender] : senders_) poll_ring(sender);
+}
+
+// Tells the sender whether anyone will look at its ring again, and reads what is there.
+void Dispatcher::poll_ring(const std::shared_ptr<Sender>& sender) {
+  if (!sender->ring) return;
+  sender->ring->set_polled(sender->watched && (spinners_ || sender->copying));
+  if (!sender->ended && sender->ring->has_bytes()) read(sender, -1);
 }
 
 std::vector<Event> Dispatcher::events() {
@@ -84,10 +92,10 @@ void Dispatcher::remind() {
   signal();
 }
 
-void Dispatcher::add(int64_t number, int socket, std::shared_ptr<const Route> route,
-                     std::shared_ptr<Reader> reader) {
+void Dispatcher::add(int64_t number, int socket, std::shared_ptr<Ring> ring,
+                     std::shared_ptr<const Route> route, std::shared_ptr<Reader> reader) {
   auto sender = std::make_shared<Sender>();
-  sender->number = number, sender->socket = socket;
+  sender->number = number, sender->socket = socket, sender->ring = std::move(ring);
   sender->route = std::move(route), sender->reader = std::move(reader);
   std::lock_guard lock(mutex_);
   watch(*sender, true);
@@ -134,14 +142,17 @@ void Dispatcher::watch(Sender& sender, bool wanted) {
   sender.watched = wanted;
 }
 
-void Dispatcher::read(int64_t number) {
+void Dispatcher::read_socket(int64_t number) {
   auto found = senders_.find(number);
-  if (found == senders_.end() || !found->second->watched) return;
-  Sender& sender = *found->second;
+  if (found != senders_.end() && found->second->watched) read(found->second, found->second->socket);
+}
+
+void Dispatcher::read(const std::shared_ptr<Sender>& shared, int socket) {
+  Sender& sender = *shared;
   const size_t reported_before = sender.reported_bytes;
   int error = 0;
   try {
-    if (!sender.inbox.receive(sender.socket)) return;
+    error = sender.inbox.receive(socket, sender.ring.get());
     for (std::string_view frame; !(frame = sender.inbox.next()).empty();) handle(sender, frame);
     start_copies(sender);
   } catch (const std::system_error& failure) {
@@ -149,9 +160,9 @@ void Dispatcher::read(int64_t number) {
   } catch (const std::bad_alloc&) {
     error = ENOMEM;
   }
-  if (sender.reported_bytes && !reported_before) unattended_.push_back(found->second);
+  if (sender.reported_bytes && !reported_before) unattended_.push_back(shared);
   if (error) {
-    events_.push_back({Event::kClosed, number, {}, error});
+    events_.push_back({Event::kClosed, sender.number, {}, error});
     sender.ended = needs_signal_ = true;
   }
   watch(sender, !sender.ended && sender.reported_bytes <= kMostReportedBytes);

@@ -4,6 +4,9 @@
 // Python learns of everything afterwards, from `events`: each copy, and in their order all the
 // messages that were not dealt with here. A receive is paused from such a message until Python has
 // caught up, so no later announcement overtakes it.
+//
+// A sender on this host has a Ring. It is polled while a caller spins, and while that sender's copy
+// thread is at work, which reads it after each batch.
 #pragma once
 
 #include <condition_variable>
@@ -76,7 +79,9 @@ class Dispatcher {
   void discard(const Receive& receive);
   void remind();  // Makes the outer socket readable, for a caller that has not caught up.
 
-  void add(int64_t sender, int socket, std::shared_ptr<const Route>, std::shared_ptr<Reader>);
+  // The ring may be null.
+  void add(int64_t sender, int socket, std::shared_ptr<Ring>, std::shared_ptr<const Route>,
+           std::shared_ptr<Reader>);
   // Its socket is not used again, nor its reader once `copy` has returned.
   void remove(int64_t sender);
   // Makes the sender's copies on this thread, until `interrupt` or `remove`. Throws as a Reader.
@@ -108,6 +113,7 @@ class Dispatcher {
   struct Sender {
     int64_t number;
     int socket;
+    std::shared_ptr<Ring> ring;
     std::shared_ptr<const Route> route;
     std::shared_ptr<Reader> reader;
     Inbox inbox;
@@ -122,7 +128,9 @@ class Dispatcher {
   // These need the mutex.
   void watch(Sender& sender, bool wanted);
   void count_spinners(int change);
-  void read(int64_t sender);
+  void poll_ring(const std::shared_ptr<Sender>& sender);
+  void read_socket(int64_t sender);
+  void read(const std::shared_ptr<Sender>& sender, int socket);
   void handle(Sender& sender, std::string_view frame);
   bool claim(const Handle& receive, Sender& sender, const Announce& announce);
   void pause(const Handle& receive);

@@ -55,11 +55,11 @@ bool Route::overlaps(const Route& other, size_t layer) const {
 
 void Route::extend(Plan& plan, const std::vector<Part>& parts, const Selection& source,
                    const Selection& destination) const {
-  std::map<std::tuple<size_t, size_t, Range>, std::vector<const Pair*>> alike;
+  std::map<std::tuple<size_t, size_t, Range>, std::vector<const Pair*>> pairs_by_cut;
   for (const Part& part : parts)
     for (const Pair& pair : layers_[part.layer].pairs)
-      alike[{pair.table, pair.form, part.positions}].push_back(&pair);
-  for (const auto& [key, pairs] : alike) {
+      pairs_by_cut[{pair.table, pair.form, part.positions}].push_back(&pair);
+  for (const auto& [key, pairs] : pairs_by_cut) {
     const auto& [table, form, positions] = key;
     for (auto& [from, to] : cut(shapes_[form].form, positions.first, positions.second,
                                 table_of(source, table), table_of(destination, table))) {

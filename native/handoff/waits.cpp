@@ -87,20 +87,27 @@ bool Dispatcher::spin(Receive& receive, std::optional<size_t> layer, double seco
     return is_ready(receive, layer);
   const auto deadline = Clock::now() + Seconds(seconds);
   const int spins = seconds > 0;
-  count_spinners(spins);
+  std::vector<std::shared_ptr<Sender>> local;
+  for (const auto& [_, sender] : senders_)
+    if (spins && sender->ring) local.push_back(sender);
+  auto has_bytes = [](const auto& sender) { return sender->ring->has_bytes(); };
   ++receive.waiters;
-  do {
+  count_spinners(spins);
+  for (bool goes_on = !is_ready(receive, layer); goes_on;) {
     const uint32_t seen = receive.changes;
     lock.unlock();
     epoll_event ready[16];
-    int count;
-    while ((count = epoll_wait(epoll, ready, std::size(ready), 0)) <= 0 &&
+    int count = 0;
+    while (std::none_of(local.begin(), local.end(), has_bytes) &&
+           (count = epoll_wait(epoll, ready, std::size(ready), 0)) <= 0 &&
            receive.changes == seen && Clock::now() < deadline)
       sched_yield();  // Any thread that has work for this core comes first.
     while (!lock.try_lock()) sched_yield();
-    for (int n = 0; n < count; ++n) read(ready[n].data.u64);
+    for (int n = 0; n < count; ++n) read_socket(ready[n].data.u64);
+    for (const auto& sender : local) poll_ring(sender);
     // The caller has the GIL, and a message for Python must not wait for the deadline.
-  } while (!is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline);
+    goes_on = !is_ready(receive, layer) && !needs_signal_ && Clock::now() < deadline;
+  }
   count_spinners(-spins);
   return end_wait(receive, layer);
 }

@@ -10,23 +10,30 @@
 #include <string_view>
 #include <system_error>
 
+#include "ring.h"
+
 namespace tensorferry {
 
 class Inbox {
  public:
   static constexpr size_t kHeader = 4, kMaxFrame = 32 << 20;
 
-  // Never waits, and returns whether any bytes came. The end of the stream is ECONNRESET.
-  bool receive(int socket) {
+  // Never waits. It reads the ring, if there is one, and the socket, unless that is -1. Returns 0,
+  // or why the stream ends after these bytes: ECONNRESET if the peer has closed it.
+  int receive(int socket, Ring* ring = nullptr) {
     if (taken_ == data_.size() && data_.capacity() > 2 * kChunk) std::string().swap(data_);
     data_.erase(0, taken_);
     taken_ = 0;
     char chunk[kChunk];
-    const ssize_t nbytes = recv(socket, chunk, kChunk, MSG_DONTWAIT);
-    if (nbytes < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    if (nbytes <= 0) throw std::system_error(nbytes ? errno : ECONNRESET, std::generic_category());
+    ssize_t nbytes = 0;
+    int error = 0;
+    if (socket >= 0 && (nbytes = recv(socket, chunk, kChunk, MSG_DONTWAIT)) <= 0) {
+      error = !nbytes ? ECONNRESET : errno == EAGAIN || errno == EINTR ? 0 : errno;
+      nbytes = 0;
+    }
+    if (ring) ring->read(data_, nbytes);
     data_.append(chunk, nbytes);
-    return true;
+    return error;
   }
 
   // The next frame, as `first_frame` gives it. It is valid until `receive`.

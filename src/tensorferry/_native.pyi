@@ -68,6 +68,15 @@ class Expectation:
     def claims(self) -> list[tuple[int, int, int, int]]:
         """Each one's sender, layer, start and end. Only once it has been withdrawn."""
 
+RING_BYTES: int
+
+class Ring:
+    """See native/wire/ring.h."""
+
+    def __init__(self, fd: int, /) -> None: ...
+    def send(self, socket: int, data: bytearray, /) -> int:
+        """As `send_now`, but a lone announcement goes through the ring if it can."""
+
 class Dispatcher:
     """See native/handoff/dispatcher.h. Only `run`, `copy` and `sleep` release the GIL."""
 
@@ -85,6 +94,7 @@ class Dispatcher:
         self,
         sender: int,
         socket: int,
+        ring: Ring | None,
         reader: Reader,
         forms: list[Any],
         pairs: list[tuple[int, ...]],

@@ -3,6 +3,7 @@
 // Prints how many arrived whole and how many were cancelled.
 #include <poll.h>
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -26,7 +27,7 @@ std::array<int, 2> socket_pair() {
   return ends;
 }
 
-void announce(int socket, const std::string& request, int64_t rows, int64_t layer) {
+void announce(int socket, Ring* ring, const std::string& request, int64_t rows, int64_t layer) {
   Packer packer;
   packer.array(5), packer.text("Announce"), packer.integer(kHold);
   packer.array(3), packer.text(request);
@@ -34,7 +35,11 @@ void announce(int socket, const std::string& request, int64_t rows, int64_t laye
   packer.numbers({}), packer.integer(layer);
   std::string frame = packer.frame() + '\xc0';  // No fetch.
   ++frame[0];
-  require(send(socket, frame.data(), frame.size(), 0) == ssize_t(frame.size()));
+  static std::mutex senders_lock;
+  std::lock_guard lock(senders_lock);
+  if (ring && ring->write(frame)) return;
+  require(frame.size() ==
+          (ring ? ring->send(socket, frame) : send(socket, frame.data(), frame.size(), 0)));
 }
 
 int main() {
@@ -62,13 +67,17 @@ int main() {
   const std::shared_ptr<Reader> readers[]{std::make_shared<MemoryReader>(0, exposed),
                                           std::make_shared<SocketReader>(streams, 1, 0)};
   const Form form{{kRow}, 1, {kRows, kLayer, {kRow, 1}}, {kRows, 2 * kLayer, {kRow, 1}}};
+  const int ring_fd = memfd_create("ring", 0);
+  require(!ftruncate(ring_fd, Ring::kBytes));
+  Ring ring(ring_fd);
   int control[2];
   for (size_t n = 0; n < 2; ++n) {
     auto [ours, theirs] = socket_pair();
     control[n] = theirs;
     const Route route({{form, {{0, kRow}}}}, {{0, n, 0, n, 0, 0, 0, int64_t(n) * kLayer}},
                       {Route::Pool{kRows, 1}});
-    dispatcher.add(n, ours, std::make_shared<Route>(route), readers[n]);
+    dispatcher.add(n, ours, n ? nullptr : std::make_shared<Ring>(ring_fd),
+                   std::make_shared<Route>(route), readers[n]);
     threads.emplace_back([&, n] { dispatcher.copy(n); });
   }
 
@@ -95,7 +104,8 @@ int main() {
       auto receive = dispatcher.expect(n, {request}, {request, {{{block}, 0, rows}}, ""}, gate);
       dispatcher.resume();
       lock.unlock();
-      for (int layer : {0, 1}) announce(control[layer], request, rows, layer);
+      for (int layer : {0, 1})
+        announce(control[layer], layer ? nullptr : &ring, request, rows, layer);
       if (n % 5) {
         if (n % 7 == 0)
           require(dispatcher.spin(*receive, 0, 1e-4) || dispatcher.sleep(*receive, 0, 20));

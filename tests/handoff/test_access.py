@@ -12,6 +12,7 @@ import pytest
 
 from tensorferry import Corrupt, PeerLost, Unauthorized, Unavailable
 from tensorferry.handoff import messages
+from tensorferry.handoff.ring import share_ring
 from tensorferry.kv.cache import memory_of
 from tensorferry.kv.compatibility import encode
 from tensorferry.net import address, auth, listener
@@ -57,6 +58,7 @@ def impostor(here):
             wire.receive(messages.Hello)
             how = transport, Rdma()
             end = Source(wire, memory.regions, *how) if sends else Reader(wire, *how)
+            share_ring(wire, end)
             yield wire, end
             if closable := end.server if sends else end:
                 closable.close()

@@ -210,6 +210,7 @@ def test_metrics_health_ls_and_top(serve, closing):
 def test_top_is_live_on_a_terminal_until_interrupted(embedded):
     store, (screen, terminal) = embedded(), pty.openpty()
     command = [sys.executable, "-m", "tensorferry", "top", store.address, "--interval", "0.1"]
+    command = ["env", "--default-signal=INT", *command]  # A shell's background jobs ignore it.
 
     def shows(text, seen=b""):
         while text not in seen:

@@ -1,5 +1,6 @@
 """An endpoint's connections: it listens, dials, and turns each new wire into a peer."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from tensorferry.handoff.peer import Handler, Peer, PeerInfo, Target
 from tensorferry.handoff.ranks import Rank
 from tensorferry.handoff.receive.producer import Producer
 from tensorferry.handoff.receive.receiver import Receiver
+from tensorferry.handoff.ring import share_ring
 from tensorferry.handoff.send.consumer import Consumer
 from tensorferry.net.address import is_path, join, split
 from tensorferry.net.auth import Token
@@ -143,24 +145,24 @@ class Connections:
         elif info.serves:
             source = Source(wire, regions, self._transport, self._rdma)
         common = self._reactor, wire, theirs.address, info, functools.partial(self._forget, target)
-        with self._reactor.lock:
-            try:
+        with contextlib.ExitStack() as on_failure:
+            if end := reader or source:
+                on_failure.callback(end.close)
+            ring = share_ring(wire, end)
+            with self._reactor.lock:
                 if self._reactor.stopped:
                     raise Aborted("The endpoint was closed.")
                 receiver, shards = self._receiver, self._contents.shards
                 peer = (
-                    Producer(*common, receiver, receiver.dispatcher, reader, shards, regions)
+                    Producer(*common, receiver, receiver.dispatcher, reader, ring, shards, regions)
                     if theirs.sends
-                    else Consumer(*common, self._sender, source)
+                    else Consumer(*common, self._sender, source, ring)
                 )
-            except Exception:
-                if end := reader or source:
-                    end.close()
-                raise
-            self._peers.add(peer)
-            if target:
-                self._dialled[target] = peer
-                self._finish_dial(target, peer)
+                on_failure.pop_all()
+                self._peers.add(peer)
+                if target:
+                    self._dialled[target] = peer
+                    self._finish_dial(target, peer)
 
     def _forget(self, target: Target | None, peer: Peer) -> None:
         self._peers.discard(peer)

@@ -123,6 +123,7 @@ class Wire:
         self.deadline: float | None = None
         self.io_timeout: float | None = None  # The longest silence, while there is no deadline.
         self.open_sibling: Callable[[], Wire] | None = None
+        self.ring: _native.Ring | None = None  # Shared memory that carries some of the messages.
         self.closing = threading.RLock()  # A signal handler may close it during a close.
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -160,6 +161,8 @@ class Wire:
 
     def send_now(self, data: bytearray) -> int:
         """As much as a socket that never blocks takes. Getting the GIL back can take 5 ms."""
+        if self.ring:
+            return self.ring.send(self.socket.fileno(), data)
         if type(self.socket) is EncryptedSocket or len(data) > RECV_BYTES:
             return self.socket.send(data, socket.MSG_NOSIGNAL)
         return _native.send_now(self.socket.fileno(), data)
@@ -211,6 +214,7 @@ class Wire:
     def close(self) -> None:
         with self.closing:
             self.socket.close()
+            self.ring = None
 
     def lost(self, cause: OSError) -> PeerLost:
         return PeerLost(f"Lost the peer at {self.peer}: {cause.strerror or cause}.")

@@ -108,12 +108,16 @@ def find_segment(low: int, high: int) -> Segment | None:
     return None
 
 
-@naming_limits
-def map_peer_segment(fd: int, nbytes: int, *, warm: bool = True) -> Array:
-    """A read-only view of a peer's segment."""
+def check_peer_segment(fd: int, nbytes: int) -> None:
     sealed = fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK
     if not (sealed and 0 < nbytes <= os.fstat(fd).st_size):
         raise Corrupt("The peer's shared memory is smaller than it says, or could shrink.")
+
+
+@naming_limits
+def map_peer_segment(fd: int, nbytes: int, *, warm: bool = True) -> Array:
+    """A read-only view of a peer's segment."""
+    check_peer_segment(fd, nbytes)
     view = _native.map(fd, nbytes, mmap.PROT_READ, mmap.MAP_SHARED)
     view.flags.writeable = False
     if warm:

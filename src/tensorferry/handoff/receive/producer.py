@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorferry._native import Ring
 from tensorferry.errors import Aborted, Corrupt, CudaError, PeerLost, TensorferryError
 from tensorferry.handoff.messages import Done, FromSender, Span
 from tensorferry.handoff.peer import Handler, Peer, PeerInfo
@@ -55,6 +56,7 @@ class Producer(Peer):
         handler: Handler,
         dispatcher: Dispatcher,
         reader: Reader | None,
+        ring: Ring | None,
         shards: list[Shard],
         regions: Regions,
     ) -> None:
@@ -77,7 +79,7 @@ class Producer(Peer):
         if native:
             try:
                 route = _route(self._planner, shards, info, dispatcher.tables)
-                dispatcher.add(self, wire.socket.fileno(), native, *route)
+                dispatcher.add(self, wire.socket.fileno(), ring, native, *route)
             except Exception as error:
                 self.channel.close(PeerLost(f"Cannot receive from {address}: {error}"))
                 raise

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tensorferry._native import Ring
 from tensorferry.errors import Corrupt
 from tensorferry.handoff import messages
 from tensorferry.handoff.peer import Handler, Peer, PeerInfo
@@ -26,7 +27,9 @@ class Consumer(Peer):
         on_close: Callable[[Peer], None],
         handler: Handler,
         source: Source | None,
+        ring: Ring | None,
     ) -> None:
+        wire.ring = ring
         super().__init__(reactor, wire, address, info, on_close, handler, messages.FromReceiver)
         self.source = source
         self.holds: dict[int, Send] = {}
