@@ -164,7 +164,7 @@ def test_python_repeats_the_selection_that_it_never_saw(closing):
     eventually(lambda: decode._endpoint._receiver._pending._waiting)
     incoming = decode.expect("r", DESTINATION, TOKENS)
     for layer in (0, 0, 1, 2):  # Python takes over at the second.
-        link.write_cache("r", SOURCE, TOKENS, layer=layer)
+        link.write_cache("r", SOURCE, TOKENS, layer=layer).result(20)
     incoming.wait(timeout=20)
     assert_has(cache)
 
