@@ -28,7 +28,18 @@ void Dispatcher::copy(int64_t number) {
     poll_ring(sender);
     signal();
     lock.unlock();
-    const bool whole = move(*sender, batch);
+    bool whole;
+    try {
+      whole = move(*sender, batch);
+    } catch (const std::exception&) {
+      // The connection ends now. What it announced meanwhile must fail with it.
+      lock.lock();
+      sender->copying = false;
+      poll_ring(sender);
+      read_socket(number);
+      signal();
+      throw;
+    }
     lock.lock();
     sender->copying = false;
     finish(*sender, batch, whole);

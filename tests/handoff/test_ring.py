@@ -1,18 +1,23 @@
 """Announcements through shared memory, between the processes of one host."""
 
+import contextlib
+import errno
+import os
+import signal
 import socket
 import time
 
 import pytest
 
-from tensorferry import KVEndpoint, PeerLost
+from tensorferry import KVEndpoint, KVLayout, PagedCache, PeerLost, StoreFull, Unavailable
 from tensorferry._native import RING_BYTES, Ring
 from tensorferry.handoff import ring
 from tensorferry.handoff.messages import Abort, Announce
-from tensorferry.net.wire import frame
+from tensorferry.net.wire import Wire, frame
 from tensorferry.transfer.shared_memory import Sparse
 from tests.handoff.test_dispatcher import DESTINATION, SOURCE, TOKENS, Prefill, assert_has, pool
 from tests.native import needs_compiler, run_sanitized
+from tests.support import eventually
 
 STATE, TAIL, RECEIVED = range(3)  # The counters of native/wire/ring.h.
 ANNOUNCE, ABORT = frame(Announce(1, None, 0)), frame(Abort("r"))
@@ -90,6 +95,79 @@ def test_a_ring_with_impossible_counters_ends_the_connection(joined):
     prefill.call("write_soon", "s")
     incoming.wait(timeout=20)
     assert_has(decode.cache)
+
+
+LARGE = KVLayout(layers=2, kv_heads=8, head_dim=128, block_size=16, dtype="uint16")
+LARGE_BLOCKS = 1024  # 128 MiB, so that its copy lasts.
+
+
+def large_endpoint():
+    cache = PagedCache.allocate(LARGE, LARGE_BLOCKS + 1, framework="numpy")
+    return KVEndpoint(cache, transport="process")
+
+
+class DyingPrefill:
+    def __init__(self, address):
+        self.endpoint = large_endpoint()
+        self.link = self.endpoint.connect([address])
+        self.link.write_cache("first", [0], 1).result(20)
+
+    def write_twice_and_die(self):
+        self.link.write_cache("large", range(LARGE_BLOCKS), LARGE_BLOCKS * 16)
+        time.sleep(0.003)
+        self.link.write_cache("small", [LARGE_BLOCKS], 16)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_write_announced_during_a_copy_that_fails_ends_too(spawn, closing):
+    decode = closing(large_endpoint())
+    first = decode.expect("first", [0], 1)
+    prefill = spawn(DyingPrefill, decode.address)
+    first.wait(timeout=20)
+    decode.expect("large", range(LARGE_BLOCKS), LARGE_BLOCKS * 16)
+    small = decode.expect("small", [LARGE_BLOCKS], 16)
+    prefill.start("write_twice_and_die")
+    prefill.process.wait(20)
+    eventually(lambda: not decode._endpoint._receiver.dispatcher.senders)
+    with contextlib.suppress(PeerLost):  # On a busy machine, both copies may end before the death.
+        small.wait(timeout=20)
+    assert small.done()
+
+
+def failing(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_with_no_memory_for_a_ring_the_socket_carries_everything(closing, monkeypatch):
+    monkeypatch.setattr(ring, "Sparse", failing(StoreFull("No memory is left.")))
+    decode, prefill = closing(KVEndpoint(pool(filled=False))), closing(KVEndpoint(pool()))
+    incoming = decode.expect("r", DESTINATION, TOKENS)
+    prefill.connect([decode.address]).write_cache("r", SOURCE, TOKENS).result(20)
+    incoming.wait(timeout=20)
+    assert_has(decode.cache)
+
+
+def test_the_sender_hears_of_a_limit_that_the_receiver_meets_here(closing, monkeypatch):
+    monkeypatch.setattr(ring, "Sparse", failing(OSError(errno.EMFILE, "Too many open files")))
+    decode, prefill = closing(KVEndpoint(pool(filled=False))), closing(KVEndpoint(pool()))
+    with pytest.raises(Unavailable, match="RLIMIT_NOFILE"):
+        prefill.connect([decode.address]).write_cache("r", SOURCE, TOKENS).result(20)
+
+
+def test_a_descriptor_for_a_peer_that_has_gone_raises_no_signal(closing):
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    signals = []
+    before = signal.signal(signal.SIGPIPE, lambda *_: signals.append(1))
+    try:
+        with pytest.raises(PeerLost):
+            Wire(closing(ours), "the peer").send_fds([ours.fileno()])
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals
 
 
 @needs_compiler

@@ -184,7 +184,7 @@ class Wire:
     def send_fds(self, fds: Sequence[int]) -> None:
         with self._io():
             for fd in fds:
-                socket.send_fds(self.socket, [b"\0"], [fd])
+                send_with_fds(self.socket, b"\0", [fd])
 
     def receive_fds(self, count: int) -> list[int]:
         fds: list[int] = []
@@ -239,6 +239,12 @@ class Wire:
             yield
         except OSError as error:
             raise exhausted(error) or self.lost(error) from error
+
+
+def send_with_fds(connection: socket.socket, byte: bytes, fds: Sequence[int]) -> None:
+    """`socket.send_fds` ignores its flags, and so may raise SIGPIPE."""
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
+    connection.sendmsg([byte], [rights], socket.MSG_NOSIGNAL)
 
 
 def receive_with_fds(

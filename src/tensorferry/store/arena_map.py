@@ -20,7 +20,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.limits import naming_limits
-from tensorferry.net.wire import Wire
+from tensorferry.net.wire import Wire, send_with_fds
 from tensorferry.store import protocol
 from tensorferry.store.protocol import CHILDS_TABLE, OWN_TABLE
 from tensorferry.tensors.dtypes import Array
@@ -135,7 +135,7 @@ class ArenaMap:
         """From here until the new table has been filled in, the node frees nothing."""
         table = _Table()
         with table.node_end:
-            socket.send_fds(self._table.liveness_socket, [kind], table.handles)
+            send_with_fds(self._table.liveness_socket, kind, table.handles)
         self._table.words[protocol.PINS_FORKS] += 1
         _native.fence()
         return table
