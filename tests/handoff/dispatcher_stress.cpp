@@ -15,8 +15,10 @@ using namespace tensorferry;
 
 constexpr int64_t kRow = 4096, kRows = 256, kLayer = kRow * kRows, kHold = 7;
 
-void require(bool condition) {
-  if (!condition) std::abort();
+void require(bool condition, int line = __builtin_LINE()) {
+  if (condition) return;
+  std::fprintf(stderr, "The check at line %d failed.\n", line);
+  std::abort();
 }
 
 Span span_of(const void* start, int64_t nbytes) { return {int64_t(start), nbytes}; }
@@ -82,8 +84,16 @@ int main() {
   }
 
   std::mutex python;
+  std::map<std::string, Dispatcher::Handle> receives;
+  // A late announcement of a cancelled request keeps new receives paused, so theirs come here.
   auto catch_up = [&] {
-    while (!dispatcher.events().empty()) continue;
+    for (std::vector<Event> events; !(events = dispatcher.events()).empty();)
+      for (const Event& event : events) {
+        if (event.kind != Event::kMessage) continue;
+        const auto body = std::string_view(event.frame).substr(Inbox::kHeader);
+        const auto message = std::get<Announce>(read_message(Unpacker(body)));
+        dispatcher.take(receives.at(message.selection->request), event.sender, message);
+      }
   };
   std::atomic<bool> done{false};
   threads.emplace_back([&] {
@@ -102,6 +112,7 @@ int main() {
       Gate gate;
       std::unique_lock lock(python);
       auto receive = dispatcher.expect(n, {request}, {request, {{{block}, 0, rows}}, ""}, gate);
+      receives[request] = receive;
       dispatcher.resume();
       lock.unlock();
       for (int layer : {0, 1})
