@@ -11,6 +11,7 @@ import pytest
 
 from tensorferry import KVEndpoint, KVLayout, PagedCache, PeerLost, StoreFull, Unavailable
 from tensorferry._native import RING_BYTES, Ring
+from tensorferry.errors import Exhausted
 from tensorferry.handoff import ring
 from tensorferry.handoff.messages import Abort, Announce
 from tensorferry.net.wire import Wire, frame
@@ -141,8 +142,9 @@ def failing(error):
     return fail
 
 
-def test_with_no_memory_for_a_ring_the_socket_carries_everything(closing, monkeypatch):
-    monkeypatch.setattr(ring, "Sparse", failing(StoreFull("No memory is left.")))
+@pytest.mark.parametrize("error", [StoreFull("No memory."), Exhausted(errno.EMFILE, "No files.")])
+def test_with_no_memory_for_a_ring_the_socket_carries_everything(closing, monkeypatch, error):
+    monkeypatch.setattr(ring, "Sparse", failing(error))
     decode, prefill = closing(KVEndpoint(pool(filled=False))), closing(KVEndpoint(pool()))
     incoming = decode.expect("r", DESTINATION, TOKENS)
     prefill.connect([decode.address]).write_cache("r", SOURCE, TOKENS).result(20)
