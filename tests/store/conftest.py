@@ -45,4 +45,6 @@ class _Killing:
         pass
 
     def __exit__(self, *_):
+        if (status := self.process.poll()) is not None:  # pytest shows this if the test fails.
+            print(f"The node had ended with status {status}.", self.process.stderr.read())
         self.process.kill()
