@@ -4,7 +4,8 @@ import pytest
 
 from tensorferry import Aborted
 from tensorferry.handoff.receive import pending_writes
-from tests.handoff.sides import hand_over, join
+from tests.handoff.sides import Side, Spec, hand_over, join
+from tests.support import eventually
 
 
 def write_before_expect(prefill, decode, request):
@@ -35,3 +36,24 @@ def test_writes_that_no_longer_wait_do_not_count_against_their_sender(here, monk
     prefill, decode = join(here(), here())
     for number in range(60):
         write_before_expect(prefill, decode, str(number))
+
+
+def test_the_waiting_writes_of_a_killed_sender_are_forgotten(here, spawn):
+    prefill, decode = join(spawn(Side, Spec()), here())
+    pending = decode.endpoint._endpoint._receiver._pending
+    prefill.call("write", "r")
+    eventually(lambda: "r" in pending._waiting)
+    prefill.process.kill()
+    eventually(lambda: not (pending._waiting or pending._usage))
+
+
+def test_only_the_latest_failed_requests_are_remembered(here, monkeypatch):
+    monkeypatch.setattr(pending_writes, "MAX_ENDINGS", 2)
+    prefill, decode = join(here(), here())
+    for request in "first", "second", "third":
+        decode.expect(request)
+        decode.cancel(request)
+    prefill.write("second")
+    with pytest.raises(Aborted):
+        prefill.wait("second")
+    write_before_expect(prefill, decode, "first")
