@@ -5,7 +5,7 @@ import collections
 import msgspec
 import numpy as np
 
-from tensorferry import Corrupt, _native
+from tensorferry import Corrupt, Unavailable, _native
 from tensorferry.store.values import unpack
 from tensorferry.tensors import codec
 from tensorferry.tensors.dtypes import DTYPES, numpy_dtype
@@ -14,6 +14,7 @@ _VALUES = [
     np.ones((2, 3), "f4"),
     {"t": np.ones(3, numpy_dtype("bfloat16")), (1, "é"): [1 << 70, 2j, np.int8(1), None]},
     collections.OrderedDict(a=(b"z" * 4096, 0.5, True), b=np.empty((0, 2), bool)),
+    [np.array(["é"]), np.array([None, {np.str_("k"): np.bytes_(b"v")}])],
 ]
 
 
@@ -27,18 +28,18 @@ def seeds():
     return [packed[0], *(p[16 : 16 + int.from_bytes(p[8:16], "little")] for p in packed)]
 
 
-def value_with(header):
+def value_with(header, version=b"\1"):
     header = header if isinstance(header, bytes) else msgspec.msgpack.encode(header)
-    return b"TFVALUE\1" + len(header).to_bytes(8, "little") + header + b"\1" * 4300
+    return b"TFVALUE" + version + len(header).to_bytes(8, "little") + header + b"\1" * 4300
 
 
 def check(data):
-    for stored in (data, value_with(data)):
+    for stored in (data, value_with(data), value_with(data, b"\2")):
         frames = []
         try:
-            codec.decode(stored, frames.append)
+            codec.map_frames(codec.outline(stored), frames.append, lambda *_: None)
             value = unpack(np.frombuffer(stored, np.uint8), "numpy", None)
-        except Corrupt:
+        except (Corrupt, Unavailable):  # The second is for a class that is not registered.
             continue
         for frame in frames:
             assert frame.dtype in DTYPES

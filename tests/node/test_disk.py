@@ -70,7 +70,7 @@ def test_each_format_opens_whole(tmp_path, name, capfd):
     folder = shutil.copytree(FIXTURES / name, tmp_path / "store")
     for _ in range(2):
         with Store(dir=folder) as store:
-            assert sorted({*store.keys()} - {*store.keys(".queue/")}) == sorted(FORMAT_1)
+            assert store.keys() == sorted(FORMAT_1)
             for key, value in FORMAT_1.items():
                 describe = facts if hasattr(value, "shape") else repr
                 assert describe(store.get(key)) == describe(value)

@@ -28,7 +28,7 @@ def small(small_node, transport):
     with Store(small_node.address, transport=transport) as store:
         yield store
         Queue(store, "q").delete()
-        eventually(lambda: store.keys() == [], 30)
+        eventually(lambda: store.keys(".queue/") == [], 30)
 
 
 @pytest.mark.parametrize("pattern", ["shrinking", "random"])
@@ -85,9 +85,9 @@ def test_a_damaged_pack_does_not_stop_the_compaction_of_the_rest(small):
     queue = Queue(small, "q", tasks=["t"])
     damaged = []
     for damage in (small.delete, lambda key: small.set(key, "no pack")):
-        before = set(small.keys())
+        before = set(small.keys(".queue/"))
         damaged.append(queue.put({"x": [row_of(n, 0) for n in range(128)]}))
-        damage(*set(small.keys()) - before)
+        damage(*set(small.keys(".queue/")) - before)
     queue.drop(row for rows in damaged for row in rows[1:])
     Rollouts(queue).rewrite("shrinking")
 

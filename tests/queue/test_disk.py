@@ -109,11 +109,11 @@ def test_an_ack_that_survives_a_kill_has_the_earlier_changes_with_it(restartable
     for _ in range(2):
         issued += queue.put({"x": [0]})
         restart()
-    assert (list(store.stats()["queues"]), len(store.keys())) == (["q"], 1)
+    assert (list(store.stats()["queues"]), len(store.keys(".queue/"))) == (["q"], 1)
     assert (queue.get(rows, ["x"]), depth_and_in_flight(queue)) == ({"x": ["replaced"]}, (1, 0))
     queue.put({"x": ["again"]}, rows=rows)
     store.flush()
-    assert len(store.keys()) == 1
+    assert len(store.keys(".queue/")) == 1
     assert issued[0] < issued[1] < queue.put({"x": [0]})[0]
 
 

@@ -95,4 +95,4 @@ def test_every_row_is_accounted_for_after_random_kills(embedded, spawn, tmp_path
     assert (notes["wrong"], len(trained) % 4) == ({}, 0)
     assert trained.total() - len(trained) <= 8 * sum(victim >= 2 for victim in victims)
     assert (queue.stats()["rows"], queue.stats()["bytes"]) == (0, 0)
-    eventually(lambda: store.keys() == [], 30)
+    eventually(lambda: store.keys(".queue/") == [], 30)

@@ -73,7 +73,7 @@ NOT_STRIDED = {
     "MaskedArray, whose mask": lambda: np.ma.array([1, 2], ">i4", mask=[0, 1]),
     "OwnMasked, whose mask": lambda: OwnMasked([1.0, 2.0], mask=[0, 1]),
     "np.ma.masked, whose mask": lambda: np.ma.masked,
-    "DTensor.*to_local.*full_tensor": dtensor,
+    "DTensor.*sharded.*WeightSync.*to_local.*full_tensor": dtensor,
     "DTensor": lambda: torch.nn.Parameter(dtensor()),
     "ShardedTensor.*local_shards": sharded,
     "FakeTensor.*no values": fake,

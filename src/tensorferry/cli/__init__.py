@@ -5,7 +5,7 @@ import sys
 
 from tensorferry.errors import TensorferryError
 
-_COMMANDS = "demo", "bench", "doctor", "inspect", "serve", "ls", "top"
+_COMMANDS = "demo", "bench", "doctor", "inspect", "serve", "ls", "get", "rm", "clear", "top"
 
 
 def main() -> None:

@@ -27,6 +27,12 @@ def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
 
 
+def print_deleted(count: int, as_json: bool) -> None:
+    if as_json:
+        return print_json({"deleted": count})
+    print(f"Deleted {count:,} {'key' if count == 1 else 'keys'}.")
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A column whose title starts with ">" is aligned to the right."""
     from rich import box  # Slow to import, and most commands print no table.

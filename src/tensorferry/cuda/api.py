@@ -30,6 +30,9 @@ class Runtime:
     A failed call raises CudaError, with the call's name, CUDA's code and its text.
     """
 
+    def __repr__(self) -> str:
+        return f"<CUDA Runtime with {self.device_count()} GPUs>"
+
     def device_count(self) -> int:
         return load_driver().devices
 

@@ -104,3 +104,8 @@ class Pinned(Closing):
     def close(self) -> None:
         self._unpin()
         self._array = None
+
+    def __repr__(self) -> str:
+        return (
+            "<closed Pinned>" if self._array is None else f"<Pinned {self._array.nbytes:,} bytes>"
+        )

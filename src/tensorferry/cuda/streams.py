@@ -27,6 +27,9 @@ class Event:
     def synchronize(self) -> None:
         self._context.call("cuEventSynchronize", self._handle)
 
+    def __repr__(self) -> str:
+        return f"<Event of stream {self.stream:#x} on GPU {self._context.device}>"
+
 
 class Stream(Closing):
     """A stream that does not wait for the default one. Made by `Runtime.stream`."""
@@ -62,6 +65,10 @@ class Stream(Closing):
         """Work that is already queued still runs."""
         self._handle = None
         self._destroy()
+
+    def __repr__(self) -> str:
+        name = "closed Stream" if self._handle is None else f"Stream {self._handle:#x}"
+        return f"<{name} on GPU {self._context.device}>"
 
 
 def handle_of(stream: Any) -> int:

@@ -52,6 +52,10 @@ class MmapStorage(Closing):
     def close(self) -> None:
         self._memory = None
 
+    def __repr__(self) -> str:
+        state = "closed " if self._memory is None else ""
+        return f"<{state}MmapStorage of {self.path!r}: {self.nbytes:,} bytes>"
+
 
 def _slice(
     memory: Array, source: str, dtype: object, offset: int, count: int, framework: str

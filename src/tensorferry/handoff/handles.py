@@ -37,6 +37,10 @@ class _Handle(Closing, Generic[_J]):
     def close(self) -> None:
         self.cancel()
 
+    def __repr__(self) -> str:
+        state = "ended" if self._job.ended else "under way"
+        return f"<{type(self).__name__} {self._job.request!r}: {state}>"
+
     def __await__(self) -> Generator[Any, None, Report]:
         self._check_process()
         try:

@@ -29,6 +29,9 @@ class KVBuffer:
         self._store = store
         self._ttl = seconds("ttl", ttl)
 
+    def __repr__(self) -> str:
+        return f"<KVBuffer in {self._store.address!r}>"
+
     def insert(
         self, input_tokens: Any, roi: Any, key: Any, value: Any, hidden: Any, request_id: str
     ) -> None:

@@ -67,6 +67,13 @@ class PagedCache(Closing):
         """Let go of the tensors. Their memory ends with the last view or endpoint that uses it."""
         self.keys = self.values = self.key_scales = self.value_scales = self._memory = None
 
+    def __repr__(self) -> str:
+        state, layout = "" if self._memory else "closed ", self.layout
+        return (
+            f"<{state}PagedCache of {self.blocks:,} blocks of {layout.block_size} tokens, "
+            f"{layout.layers} layers, {layout.dtype}>"
+        )
+
 
 class StateCache(Closing):
     """One rank's recurrent states, as views of the caller's own tensors. A request has one slot.
@@ -94,6 +101,10 @@ class StateCache(Closing):
     def close(self) -> None:
         """Let go of the tensors. Their memory ends with the last view or endpoint that uses it."""
         self.tensors, self._memory = {}, None
+
+    def __repr__(self) -> str:
+        state = "" if self._memory else "closed "
+        return f"<{state}StateCache of {self.slots:,} slots: {list(self.layout.tensors)}>"
 
 
 Cache = PagedCache | StateCache

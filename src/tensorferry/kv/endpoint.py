@@ -73,6 +73,12 @@ class KVEndpoint(Closing):
         )
         self._reconnector.get()
 
+    def __repr__(self) -> str:
+        if self._reconnector.closed:
+            return "<closed KVEndpoint>"
+        opened = self._reconnector.ready()  # A forked child has none until its first call.
+        return f"<KVEndpoint at {opened.address!r}>" if opened else "<KVEndpoint>"
+
     @property
     def address(self) -> str:
         """What peers pass to `connect`."""

@@ -29,8 +29,12 @@ class Link(Closing):
         self._groups = groups
         self._last: tuple[object, Selection] = None, Selection("", (), b"")
         given = [ranks] if isinstance(ranks, str | os.PathLike) else ranks
-        addresses = [check_address(address) for address in given]
-        self._worker = endpoint().connect(addresses)
+        self._addresses = [check_address(address) for address in given]
+        self._worker = endpoint().connect(self._addresses)
+
+    def __repr__(self) -> str:
+        first, *others = self._addresses
+        return f"<Link to {first!r}{f' and {len(others)} more' if others else ''}>"
 
     def write_cache(
         self,

@@ -52,7 +52,7 @@ class PrefixCache:
         if not (isinstance(model, str) and isinstance(version, str | None)):
             raise TypeError("model must be a str, and version a str or None.")
         self.cache = cache
-        self._store = store
+        self._store, self._model, self._version = store, model, version
         self._memory: GroupedMemory | None = None
         given: dict[str, Any] = by_name(cache)
         if all(isinstance(each, Layout) for each in given.values()):
@@ -71,6 +71,10 @@ class PrefixCache:
             if self._memory and geometries[name].parts
         }
         self._copies = Copies(store, step, held, contextlib.nullcontext())
+
+    def __repr__(self) -> str:
+        version = "" if self._version is None else f" at version {self._version!r}"
+        return f"<PrefixCache of {self._model!r}{version} in {self._store.address!r}>"
 
     def match(
         self, tokens: Any = None, *, salt: str | bytes | None = None, hashes: Hashes | None = None

@@ -57,7 +57,8 @@ class _Rows:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"<Batch of {len(self)} rows: {list(self)}>"
+        """It does not count as a look at the batch."""
+        return f"<Batch of {len(self._taken.rows)} rows: {list(self._taken.columns)}>"
 
     def pad(self, field: str, *, value: float = 0, left: bool = False) -> tuple[Any, Any]:
         """A ragged field as one new tensor, [rows, longest, ...], and each row's length."""

@@ -15,6 +15,7 @@ from tensorferry.arguments import seconds
 from tensorferry.errors import Corrupt, Missing, PeerLost, StoreFull
 from tensorferry.queue import packs, protocol
 from tensorferry.queue.checks import check_distinct, check_groups, check_names, check_rows
+from tensorferry.queue.columns import as_columns
 from tensorferry.queue.protocol import MAX_FIELDS, BatchSpec, Label, Places, Requester, pack_key
 from tensorferry.queue.repacking import repack
 from tensorferry.queue.unpacking import read_rows
@@ -66,11 +67,11 @@ def put(
 ) -> Steps[list[int]]:
     """Add rows, or with `rows`, add or replace fields of those. Returns the rows' ids.
 
-    A column is a list with a store value for each row, or one stacked tensor. `groups` has each new
-    row's group id. Only new rows wait for room. All of it is written, or none.
+    `columns` is a dict or a TensorDict. A column is a list with a store value for each row, or one
+    stacked tensor. `groups` has each new row's group id. Only new rows wait for room. All of it is
+    written, or none.
     """
-    if not isinstance(columns, Mapping):
-        raise TypeError(f"Expected a dict of columns by field, not {type(columns).__name__}.")
+    columns = as_columns(columns)
     if rows is not None and groups is not None:
         raise ValueError("groups are for new rows, so they cannot go with rows.")
     fields, timeout = check_names("the columns", columns, MAX_FIELDS), seconds("timeout", timeout)
@@ -106,7 +107,7 @@ def put(
 def _count(columns: Mapping[str, Any], **others: Sequence[object] | None) -> int:
     if not columns:
         raise ValueError("There are no columns.")
-    counts = {f"column {name!r}": packs.count_rows(name, each) for name, each in columns.items()}
+    counts = {f"column {name!r}": len(each) for name, each in columns.items()}
     counts |= {name: len(each) for name, each in others.items() if each is not None}
     first, count = next(iter(counts.items()))
     for name, other in counts.items():

@@ -72,6 +72,9 @@ class Queue(Closing):
         )
         self._opened = OpenedQueue(store, *find(store, self.name, settings))
 
+    def __repr__(self) -> str:
+        return repr(self._opened)
+
     put = _blocking(calls.put)
     get = _blocking(calls.get)
     drop = _blocking(calls.drop)
@@ -131,6 +134,9 @@ class AsyncQueue:
 
     def __init__(self, opened: OpenedQueue) -> None:
         self._opened = opened
+
+    def __repr__(self) -> str:
+        return f"{self._opened!r}.aio"
 
     put = _awaitable(calls.put)
     get = _awaitable(calls.get)

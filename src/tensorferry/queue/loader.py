@@ -42,7 +42,7 @@ class Taker:
             raise ValueError(f"The queue has no task {task!r}, only {list(opened.handle.tasks)}.")
         self.opened, self.consumer, self._rank = opened, opened.consumer, how.dp_rank
         self._options = seconds("timeout", timeout), check_framework(framework)
-        self._spec = BatchSpec(
+        self.spec = BatchSpec(
             task,
             check_names("fields", fields, MAX_FIELDS),
             integer("size", size, 1, MAX_ROWS),
@@ -58,12 +58,12 @@ class Taker:
         opened = self.opened
         holder = yield from opened.holder()
         requester = Requester(holder, self.consumer if turn else opened.consumer, self._rank, turn)
-        take = opened.steps(calls.take, opened.handle, self._spec, requester, *self._options)
+        take = opened.steps(calls.take, opened.handle, self.spec, requester, *self._options)
         return kind(opened, (yield from take), self.consumer if turn else None)
 
     def warn_of_rows_set_aside(self, end: Finished, stacklevel: int) -> None:
         """A loop hides the exception that tells of them. `stacklevel` counts from the caller."""
-        if report := str(end).removeprefix(finished_text(self._spec.task)):
+        if report := str(end).removeprefix(finished_text(self.spec.task)):
             text = f"Queue {self.opened.handle.name!r} is finished, but{report}"
             warnings.warn(text, RuntimeWarning, stacklevel=stacklevel + 1)
 
@@ -94,6 +94,9 @@ class Batches:
     def close(self) -> None:
         """Release the batch that `next` gave last, as leaving a loop early does."""
         self._begun = None
+
+    def __repr__(self) -> str:
+        return f"<Batches of {self._taker.spec.task!r} from {self._taker.opened.handle.name!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_begun": None}

@@ -143,5 +143,9 @@ class OpenedQueue:
             holder.connection.hang_up(_CLOSE_SECONDS)
         self._holder.close()
 
+    def __repr__(self) -> str:
+        state = "closed " if self._holder.closed else ""
+        return f"<{state}Queue {self.handle.name!r} with tasks {list(self.handle.tasks)}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenedQueue, (self.store, *self.location)

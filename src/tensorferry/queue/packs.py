@@ -22,7 +22,7 @@ from tensorferry.tensors.codec import Encoded, Pieced, encode
 from tensorferry.tensors.dlpack import NAMES, import_all, is_plain_torch
 from tensorferry.tensors.dtypes import DTYPES, numpy_name
 from tensorferry.tensors.frameworks import framework_of
-from tensorferry.tensors.kinds import check_storable, is_nested
+from tensorferry.tensors.kinds import check_storable
 from tensorferry.tensors.repeats import all_equal
 
 # A remote reader fetches a whole pack, and a view of one row keeps all of it.
@@ -33,23 +33,9 @@ _MAX_LENGTH = 1 << 40
 _dtype_of, _dtype_in_form = operator.attrgetter("dtype"), operator.itemgetter(0, 1)
 
 
-def count_rows(field: str, column: Any) -> int:
-    column = _unnested(column)
-    try:
-        check_storable(column)  # Its rows may be scalars, which would not show what is lost.
-    except TypeError as error:
-        raise refusal(f"Column {field!r}", error) from None
-    if isinstance(column, list | tuple | range) or (framework_of(column) and len(column.shape)):
-        return len(column)
-    raise TypeError(
-        f"Column {field!r} must be a list with an entry for each row, or a tensor whose first "
-        f"axis is the rows, not a single {type(column).__name__}."
-    )
-
-
 def pack(field: str, column: Any) -> tuple[Column, list[Encoded]]:
+    """`column` is one that `as_columns` gave."""
     counts, lengths, packs = [], [], []
-    column = _unnested(column)
     try:
         for start in range(0, len(column), PACK_ROWS):
             rows = column[start : start + PACK_ROWS]
@@ -61,10 +47,6 @@ def pack(field: str, column: Any) -> tuple[Column, list[Encoded]]:
     except (TypeError, ValueError) as error:
         raise _explained(field, column, len(lengths), error) from None
     return Column(field, counts, [encoded.nbytes for encoded in packs], lengths), packs
-
-
-def _unnested(column: Any) -> Any:
-    return column.unbind() if is_nested(column) else column
 
 
 def _explained(field: str, column: Any, start: int, error: Exception) -> Exception:
@@ -102,13 +84,13 @@ def _listed(rows: list[Any]) -> _Packed:
 
 def _length(value: Any) -> int:
     """For balancing. An integer stands for itself."""
+    if isinstance(value, str | bytes | list | tuple):
+        return len(value)
     if type(value) is not int and (framework_of(value) or isinstance(value, np.generic)):
         if len(value.shape):
             return int(value.shape[0])
         value = int(value) if "int" in str(value.dtype) else 1
-    if type(value) is int:
-        return min(max(value, 0), _MAX_LENGTH)
-    return len(value) if isinstance(value, str | bytes | list | tuple) else 1
+    return min(max(value, 0), _MAX_LENGTH) if type(value) is int else 1
 
 
 class _Uniform(NamedTuple):

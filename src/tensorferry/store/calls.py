@@ -24,6 +24,9 @@ from tensorferry.tensors.codec import encode, encode_all
 from tensorferry.tensors.dtypes import Array, carrier
 
 _T = TypeVar("_T")
+# The library's own keys lie in these folders. Only a prefix that names a folder lists its keys.
+_OWN_FOLDERS = ".queue", ".weights"
+_DELETED_AT_ONCE = protocol.MAX_BATCH_KEY_BYTES // protocol.MAX_KEY_BYTES
 
 
 def mset(
@@ -90,7 +93,7 @@ def mget(
     results = destinations.match_all(keys, sources, list(out), default)
     on_gpu = destinations.follow(stream)
     yield Copy(destinations.fill, MAY_WAIT if on_gpu else _bytes_to_copy(sources, out))
-    return results
+    return destinations.build(results, default)
 
 
 def get(
@@ -152,6 +155,14 @@ def delete(session: Session, *keys: str) -> Steps[int]:
     return count
 
 
+def delete_all(session: Session, keys: list[str]) -> Steps[int]:
+    """As `delete`, for any number of keys, but not at one moment."""
+    count = 0
+    for start in range(0, len(keys), _DELETED_AT_ONCE):
+        count += yield from delete(session, *keys[start : start + _DELETED_AT_ONCE])
+    return count
+
+
 def contains(session: Session, key: str) -> Steps[bool]:
     """Whether the key is present. This does not count as a use of it."""
     [found] = yield from present(session, [check_key(key)])
@@ -182,11 +193,12 @@ def listing(session: Session, prefix: str = "") -> Steps[dict[str, tuple[int, st
         nodes = reply.stats.get("nodes") or [None] * len(numbers)
         found.update(zip(reply.keys, zip(numbers, nodes, strict=True), strict=True))
         after = reply.keys[-1] if more else None
-    return found
+    hidden = tuple(f"{folder}/" for folder in _OWN_FOLDERS if not prefix.startswith(folder))
+    return {key: each for key, each in found.items() if not key.startswith(hidden)}
 
 
 def keys(session: Session, prefix: str = "") -> Steps[list[str]]:
-    """The keys that start with `prefix`, sorted."""
+    """The keys that start with `prefix`, sorted. Those of queues and weights must be asked for."""
     return list((yield from listing(session, prefix)))
 
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensorferry.arguments import path, seconds
+from tensorferry.errors import Missing
 from tensorferry.lifetime import Closing
 from tensorferry.limits import naming_limits
 from tensorferry.net.address import check as check_address
@@ -124,6 +125,29 @@ class Store(Closing):
 
     get.__doc__ = calls.get.__doc__
 
+    def __getitem__(self, key: str) -> Any:
+        return self.get(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.set(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        if not self.delete(key):
+            raise Missing(f"The store has no key {key!r}.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def __bool__(self) -> bool:
+        """True even if it is empty, and without asking the node."""
+        return True
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self._own.closed else ''}Store at {self.address!r}>"
+
     @contextlib.contextmanager
     def mcreate(
         self,
@@ -170,6 +194,9 @@ class AsyncStore:
     def __init__(self, store: Store) -> None:
         self._store = store  # Which would close if it were dropped.
         self._own = store._own
+
+    def __repr__(self) -> str:
+        return f"{self._store!r}.aio"
 
     set = _awaitable(calls.set)
     mset = _awaitable(calls.mset)

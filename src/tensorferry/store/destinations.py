@@ -10,7 +10,7 @@ from tensorferry.arguments import refusal
 from tensorferry.cuda import copies
 from tensorferry.cuda.streams import Event
 from tensorferry.store.values import Source
-from tensorferry.tensors import accelerators, codec
+from tensorferry.tensors import accelerators, codec, registry
 from tensorferry.tensors.autograd import VersionCounters, torch_incrementer
 from tensorferry.tensors.bits import writable_bits
 from tensorferry.tensors.device import DeviceArray, start_of
@@ -38,6 +38,7 @@ class Destinations:
         self._strided: list[tuple[Array | DeviceArray, Array]] = []  # On the host or a GPU.
         self._on_other_devices: list[tuple[Any, Array, str]] = []  # Tensor, bits, dtype.
         self._after: list[Event] = []
+        self._has_instances = False
         # Whose versions to increment. The usual kind is apart, since that saves a microsecond.
         self._plain_torch: list[Any] = []
         self._checked: list[Any] = []
@@ -45,7 +46,7 @@ class Destinations:
     def match_all(
         self, keys: list[str], sources: list[Source | None], outs: list[Any], default: Any
     ) -> list[Any]:
-        """The values as they will be once filled: with the tensors of `outs` for their own."""
+        """The values once filled, with the tensors of `outs`. Pass them through `build`."""
         if len(outs) > 1 and self._add_torch_batch(sources, outs):
             return outs
         return [
@@ -54,6 +55,12 @@ class Destinations:
             else self._match(codec.outline(source), out, source, f"out for {key!r}")
             for key, source, out in zip(keys, sources, outs, strict=True)
         ]
+
+    def build(self, values: list[Any], default: Any) -> list[Any]:
+        """Builds their instances. Call it after `fill`, since a class may read its tensors."""
+        if not self._has_instances:
+            return values
+        return [value if value is default else _built(value) for value in values]
 
     def follow(self, stream: object) -> bool:
         """Call it on the caller's thread, once all are matched. Whether any is on a CUDA GPU."""
@@ -102,7 +109,14 @@ class Destinations:
             self._sources.append(stored.bytes_in(source))
             self._destinations.append(plain)
             return out
+        if type(stored) is codec.Instance and _has_tensor(stored):
+            if not (kind := registry.class_of(out)) or kind.name != stored.name:
+                raise _mismatch(stored, out, path)
+            self._has_instances = True
+            state = self._match(stored.state, kind.pack(out), source, path)
+            return codec.Instance(stored.name, state)
         if isinstance(stored, dict) and isinstance(out, dict):
+            stored = type(stored)((_built(key), item) for key, item in stored.items())
             for key in stored.keys() ^ out.keys():
                 side = "lacks" if key in stored else "has the extra"
                 raise ValueError(f"{path} {side} key {key!r}.")
@@ -121,11 +135,8 @@ class Destinations:
                 self._match(item, out[i], source, f"{path}[{i}]") for i, item in enumerate(stored)
             )
         if _has_tensor(stored) or _has_tensor(out):
-            raise ValueError(
-                f"{path} is a {type(out).__name__}, which does not match the stored "
-                f"{type(stored).__name__}."
-            )
-        return stored
+            raise _mismatch(stored, out, path)
+        return _built(stored)
 
     def _add_checked(self, frame: codec.Frame, out: Any, source: Source, path: str) -> None:
         array, bits = _checked(frame, out, path), frame.view(source)
@@ -163,10 +174,22 @@ def _plan_at_zero(shape: tuple[int, ...], itemsize: int, *strides: tuple[int, ..
     return Planner(*([Shard("", box, itemsize, 0, 0, each)] for each in strides)).plan()
 
 
+def _built(value: Any) -> Any:
+    """From an outline that has no Frame left."""
+    return codec.map_frames(value, lambda frame: frame)
+
+
+def _mismatch(stored: Any, out: Any, path: str) -> ValueError:
+    name = stored.name.lstrip(".") if type(stored) is codec.Instance else type(stored).__name__
+    return ValueError(f"{path} is a {type(out).__name__}, which does not match the stored {name}.")
+
+
 def _has_tensor(value: Any) -> bool:
+    if type(value) is codec.Instance:
+        return _has_tensor(value.state)
     if isinstance(value, dict | list | tuple):
         return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return type(value) is codec.Frame or framework_of(value) is not None
+    return type(value) is codec.Frame or bool(framework_of(value) and not registry.class_of(value))
 
 
 def _plainly_fits(frame: codec.Frame, out: Any) -> Array | _native.Imported | None:

@@ -1,6 +1,6 @@
 """Values as bytes: a typed header, then raw frames aligned to 64. docs/formats.md is the spec."""
 
-from tensorferry.tensors.decoder import Frame, decode, lone_tensor, map_frames, outline
+from tensorferry.tensors.decoder import Frame, Instance, decode, lone_tensor, map_frames, outline
 from tensorferry.tensors.encoder import (
     Blank,
     Encoded,
@@ -15,6 +15,7 @@ __all__ = [
     "Blank",
     "Encoded",
     "Frame",
+    "Instance",
     "Part",
     "Pieced",
     "blank_header",

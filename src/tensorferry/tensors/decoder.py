@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorferry._native import Pin, Slice
 from tensorferry.errors import Corrupt
+from tensorferry.tensors import registry
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.dtypes import DTYPES, Array, carrier, itemsize, numpy_dtype
 from tensorferry.tensors.format import (
@@ -18,8 +19,10 @@ from tensorferry.tensors.format import (
     BYTES,
     COMPLEX,
     DICT,
+    INSTANCE,
     LIST,
     MAGIC,
+    MAGIC_WITH_INSTANCES,
     MAPPINGS,
     MAX_DEPTH,
     ORDERED_DICT,
@@ -70,13 +73,20 @@ class Frame(msgspec.Struct, gc=False):
             raise _malformed(error) from None
 
 
+class Instance(msgspec.Struct, eq=False):
+    """An instance of a class within an encoded value, which has yet to be built."""
+
+    name: str
+    state: Any
+
+
 def decode(memory: Any, make_tensor: Callable[[Frame], Any]) -> Any:
     """The value in a buffer. Tensors are whatever `make_tensor` returns."""
     return map_frames(outline(memory), make_tensor)
 
 
 def outline(memory: Any) -> Any:
-    """The value in a buffer, with a Frame for each tensor."""
+    """The value in a buffer, with a Frame for each tensor and an Instance for each instance."""
     if type(memory) is Pin:
         return lone_tensor(memory.start) or _parse(memoryview(memory))
     view = memoryview(memory)
@@ -96,22 +106,41 @@ def lone_tensor(start: bytes) -> Frame | None:
 def _parse(view: memoryview) -> Any:
     try:
         magic, length = PREFIX.unpack_from(view)
-        if magic != MAGIC:
-            raise ValueError("it is not in format 1")
+        if magic[:-1] == MAGIC[:-1] and magic > MAGIC_WITH_INSTANCES:
+            raise Corrupt(f"A stored value is in format {magic[-1]}. Upgrade tensorferry.")
+        if magic not in (MAGIC, MAGIC_WITH_INSTANCES):
+            raise ValueError("it does not start as a value does")
         end = PREFIX.size + length
-        return _Decoder(view, end + -end % ALIGNMENT).value(_unpack(view[PREFIX.size : end]), 0)
+        decoder = _Decoder(view, end + -end % ALIGNMENT)
+        value = decoder.value(_unpack(view[PREFIX.size : end]), 0)
+        if decoder.has_instances != (magic == MAGIC_WITH_INSTANCES):
+            raise ValueError("its version does not match what it holds")
+        return value
+    except Corrupt:
+        raise
     except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
         raise _malformed(error) from None
 
 
-def map_frames(value: Any, change: Callable[[Frame], Any]) -> Any:
+def map_frames(
+    value: Any, change: Callable[[Frame], Any], build: Callable[[str, Any], Any] = registry.build
+) -> Any:
+    """An outline, with each Frame changed, and each Instance built from its name and its state."""
     kind = type(value)
     if kind is Frame:
         return change(value)
     if kind in SEQUENCES:
-        return kind([map_frames(item, change) for item in value])
+        return kind([map_frames(item, change, build) for item in value])
     if kind in MAPPINGS:
-        return kind((key, map_frames(item, change)) for key, item in value.items())
+        return kind(
+            (
+                key if type(key) is str else map_frames(key, change, build),
+                map_frames(v, change, build),
+            )
+            for key, v in value.items()
+        )
+    if kind is Instance:
+        return build(value.name, map_frames(value.state, change, build))
     return value
 
 
@@ -123,6 +152,7 @@ class _Decoder:
     """Trusts nothing: each node must have just the fields that the encoder gives its kind."""
 
     def __init__(self, view: memoryview, data: int) -> None:
+        self.has_instances = False
         self._view, self._data = view, data
         self._room = len(view) - data  # Bounds the bytes that a crafted header can have copied.
 
@@ -134,13 +164,16 @@ class _Decoder:
         tag, *fields = node
         if tag == TENSOR:
             return self._frame(*fields)
-        if depth >= MAX_DEPTH + 2 * (tag not in _CONTAINERS):
+        if depth >= MAX_DEPTH + 2 * (tag not in _CONTAINERS and tag != INSTANCE):
             raise ValueError("it nests too deeply")
         items = [self.value(field, depth + 1) for field in fields]
         if tag in (LIST, TUPLE):
             return items if tag == LIST else tuple(items)
         if tag in (DICT, ORDERED_DICT):
             return _CONTAINERS[tag](zip(items[::2], items[1::2], strict=True))
+        if tag == INSTANCE and len(items) == 2 and type(items[0]) is str:
+            self.has_instances = True
+            return Instance(*items)
         if tuple(map(type, items)) != _FIELDS.get(tag):
             raise ValueError(f"it has a node with an unknown tag or wrong fields (tag {tag!r})")
         if tag == BYTES:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from tensorferry import _native
+from tensorferry.tensors import registry
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.bits import Bits, storable_bits
 from tensorferry.tensors.device import DeviceArray
@@ -17,7 +18,9 @@ from tensorferry.tensors.format import (
     BIG_INT,
     BYTES,
     COMPLEX,
+    INSTANCE,
     MAGIC,
+    MAGIC_WITH_INSTANCES,
     MAPPINGS,
     MAX_DEPTH,
     PREFIX,
@@ -25,8 +28,10 @@ from tensorferry.tensors.format import (
     SEQUENCES,
     TENSOR,
     TEXT,
+    StoredClass,
 )
 from tensorferry.tensors.frameworks import framework_of
+from tensorferry.tensors.known_classes import BY_NAME, OTHER_KINDS
 from tensorferry.tensors.repeats import map_repeats
 
 MAX_CONTAINERS = 1 << 20
@@ -62,8 +67,8 @@ class Encoded(msgspec.Struct, gc=False):
 
 def encode(value: Any) -> Encoded:
     """A single numpy or torch tensor takes a fast path, with a cached header."""
-    if type(value) is np.ndarray and value.dtype.isnative:
-        header, padding, nbytes = _numpy_form(value.shape, value.dtype)
+    if type(value) is np.ndarray and (form := _numpy_form(value.shape, value.dtype)):
+        header, padding, nbytes = form
     elif (imported := import_quickly(value)) and (form := _torch_form(imported.form)):
         value, (header, padding, nbytes) = imported, form
     else:
@@ -85,7 +90,7 @@ def encode_all(values: list[Any]) -> list[Encoded]:
 def _encode(value: Any) -> Encoded:
     encoder = _Encoder()
     try:
-        header = _header(encoder.node(value, 0))
+        header = header_of(encoder.node(value, 0), encoder.has_instances)
     except _Refused as refused:
         path = "".join(f"[{step!r}]" for step in reversed(refused.path[-8:]))
         raise refused.kind(f"Cannot store value{path}: {refused}") from None
@@ -93,11 +98,13 @@ def _encode(value: Any) -> Encoded:
 
 
 def blank_header(blank: Blank) -> bytes:
-    return _header([TENSOR, 0, blank.dtype, blank.shape, blank.framework])
+    return header_of([TENSOR, 0, blank.dtype, blank.shape, blank.framework])
 
 
 @functools.lru_cache(maxsize=1024)
-def _numpy_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int]:
+def _numpy_form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Part, Part, int] | None:
+    if not dtype.isnative or dtype.kind in OTHER_KINDS:
+        return None
     encoded = _encode(np.broadcast_to(np.empty((), dtype), shape))
     header, _, padding = encoded.parts
     return header, padding, encoded.nbytes
@@ -113,9 +120,9 @@ def _torch_form(form: tuple[int, ...]) -> tuple[Part, Part, int] | None:
     return header, padding, len(header) + nbytes + len(padding)
 
 
-def _header(tree: object) -> bytes:
-    body = msgspec.msgpack.encode(tree)
-    return PREFIX.pack(MAGIC, len(body)) + body + _PADDING[-(PREFIX.size + len(body)) % ALIGNMENT]
+def header_of(tree: object, has_instances: bool = False) -> bytes:
+    body, magic = msgspec.msgpack.encode(tree), MAGIC_WITH_INSTANCES if has_instances else MAGIC
+    return PREFIX.pack(magic, len(body)) + body + _PADDING[-(PREFIX.size + len(body)) % ALIGNMENT]
 
 
 class _Refused(Exception):
@@ -129,6 +136,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self.nbytes = 0
+        self.has_instances = False
         self._containers = 0
 
     def node(self, value: Any, depth: int) -> object:
@@ -150,6 +158,8 @@ class _Encoder:
             return [COMPLEX, value.real, value.imag]
         if kind in SEQUENCES or kind in MAPPINGS:
             return self._container(value, depth + 1)
+        if stored := registry.class_of(value):
+            return self._instance(value, stored, depth + 1)
         if isinstance(value, np.generic):
             array, dtype = self._bits(value)
             return [SCALAR, dtype, _native.join([array])]
@@ -167,16 +177,35 @@ class _Encoder:
             self._bits(value)
         raise _Refused(
             TypeError,
-            f"it is a {kind.__name__}. A value is a tensor, str, bytes, number, bool or None, or a "
-            "plain list, tuple or dict of those.",
+            f"it is a {kind.__name__}. Convert it to tensors, text, numbers, lists and dicts, or "
+            f"call tensorferry.{registry.remedy(kind)} in its writers and readers.",
         )
 
-    def _container(self, value: Any, depth: int) -> list[object]:
+    def _instance(self, value: Any, stored: StoredClass, depth: int) -> list[object]:
+        self._enter(depth)
+        self.has_instances = True
+        try:
+            state = stored.pack(value)
+        except (TypeError, ValueError) as error:
+            raise _Refused(
+                TypeError, f"packing its {type(value).__name__} failed: {error}"
+            ) from None
+        try:
+            return [INSTANCE, stored.name, self.node(state, depth)]
+        except _Refused as refused:
+            if stored.name in BY_NAME:  # The step to its contents would mean nothing to the user.
+                del refused.path[-1:]
+            raise
+
+    def _enter(self, depth: int) -> None:
         self._containers += 1
         if depth > MAX_DEPTH:
             raise _Refused(ValueError, f"it nests more than {MAX_DEPTH} deep, or contains itself.")
         if self._containers > MAX_CONTAINERS:
             raise _Refused(ValueError, f"it has over {MAX_CONTAINERS:,} lists, tuples and dicts.")
+
+    def _container(self, value: Any, depth: int) -> list[object]:
+        self._enter(depth)
         is_mapping = type(value) in MAPPINGS
         node: list[object] = [(MAPPINGS if is_mapping else SEQUENCES)[type(value)]]  # type: ignore[index]
         for step, item in value.items() if is_mapping else enumerate(value):

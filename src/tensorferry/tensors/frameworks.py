@@ -53,10 +53,15 @@ def converter(framework: str) -> Callable[[Array, str], Any]:
     """
     if framework not in _CONVERTERS:
         raise ValueError(f"Unknown framework {framework!r}. Use one of: {', '.join(_CONVERTERS)}.")
+    module = imported(framework, f"framework={framework!r}")
+    return functools.partial(_CONVERTERS[framework], module)
+
+
+def imported(module: str, needed_by: str) -> Any:
     try:
-        return functools.partial(_CONVERTERS[framework], importlib.import_module(framework))
+        return importlib.import_module(module)
     except ImportError as error:
-        raise Unavailable(f"framework={framework!r} needs that package: {error}.") from error
+        raise Unavailable(f"{needed_by} needs that package: {error}.") from error
 
 
 @functools.cache

@@ -13,7 +13,11 @@ from tensorferry.tensors.frameworks import framework_of
 _UNBIND = "Use the list that .unbind() gives."
 _WRAPPERS = {
     "AsyncCollectiveTensor": "Use the tensor that .wait() gives.",
-    "DTensor": "Use .to_local() for this rank's shard, or .full_tensor() on every rank for all.",
+    "DTensor": (
+        "It is one rank's part of a sharded tensor. Publish weights with WeightSync, which takes "
+        "DTensors. Or use .to_local() for this rank's shard, or .full_tensor() on every rank for "
+        "all."
+    ),
     "FakeTensor": "It has a shape but no values, so make it outside FakeTensorMode.",
     "MaskedTensor": "Use .get_data() and .get_mask() as two tensors.",
     "NestedTensor": _UNBIND,

@@ -8,22 +8,23 @@ import msgspec
 
 from tensorferry.tensors.aligned import ALIGNMENT
 from tensorferry.tensors.dtypes import Array, itemsize
-from tensorferry.tensors.encoder import Part
-from tensorferry.tensors.format import BYTES, LIST, MAGIC, PREFIX, TENSOR
+from tensorferry.tensors.encoder import Part, header_of
+from tensorferry.tensors.format import BYTES, INSTANCE, LIST, PREFIX, TENSOR
 
 
 def select_items(memory: Array, indexes: Sequence[int]) -> list[Part]:
     """The new value is these parts end to end. `outline` must have accepted the bytes."""
     end = PREFIX.size + PREFIX.unpack_from(memory.data)[1]
     _, *items = msgspec.msgpack.decode(memory[PREFIX.size : end].data)
-    frames, nbytes = memory[_padded(end) :], 0
+    frames, nbytes, has_instances = memory[_padded(end) :], 0, False
     parts: list[Part] = []
 
     def moved(node: Any) -> Any:
-        nonlocal nbytes
+        nonlocal nbytes, has_instances
         if type(node) is not list:
             return node
         tag, *fields = node
+        has_instances |= tag == INSTANCE
         if tag not in (TENSOR, BYTES):
             return [tag, *map(moved, fields)]
         offset, *rest = fields
@@ -34,9 +35,8 @@ def select_items(memory: Array, indexes: Sequence[int]) -> list[Part]:
         nbytes += size
         return [tag, nbytes - size, *rest]
 
-    body = msgspec.msgpack.encode([LIST, *(moved(items[index]) for index in indexes)])
-    header = PREFIX.pack(MAGIC, len(body)) + body
-    return [header.ljust(_padded(len(header)), b"\0"), *parts]
+    tree = [LIST, *(moved(items[index]) for index in indexes)]
+    return [header_of(tree, has_instances), *parts]
 
 
 def _padded(nbytes: int) -> int:
