@@ -109,8 +109,13 @@ ENTRY(cuMemGetAddressRange, (CUdeviceptr * base, size_t* nbytes, CUdeviceptr add
 
 ENTRY(cuPointerGetAttribute, (void* value, CUpointer_attribute attribute, CUdeviceptr address), {
   Mapping* in = find(machine.memory, address);
-  require(in && attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID);
-  *static_cast<unsigned long long*>(value) = in->serial;
+  require(in);
+  if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+    *static_cast<unsigned*>(value) = in->on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+  } else {
+    require(attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    *static_cast<unsigned long long*>(value) = in->serial;
+  }
 })
 
 ENTRY(cuMemHostRegister, (void* bytes, size_t nbytes, unsigned), {
