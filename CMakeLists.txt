@@ -20,6 +20,7 @@ nanobind_add_module(_native NOMINSIZE
   native/copy/process.cpp
   native/copy/reader.cpp
   native/copy/socket.cpp
+  native/copy/table.cpp
   native/copy/tcp.cpp
   native/copy/walk.cpp
   native/handoff/bind.cpp

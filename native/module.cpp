@@ -129,6 +129,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("begin_close", &Gate::begin_close)
       .def("close", close_gate)
+      .def("close_at", &Gate::close_at)
       .def_prop_ro("has_writers", &Gate::has_writers)
       .def_prop_ro("closed", &Gate::closed);
 

@@ -9,15 +9,33 @@
 #include "../casts.h"
 #include "../unlocked.h"
 #include "reader.h"
+#include "table.h"
 
 namespace tensorferry {
 namespace {
 
+nb::bytes to_python(const std::vector<int64_t>& numbers) {
+  return nb::bytes(numbers.data(), 8 * numbers.size());
+}
+
+nb::tuple to_python(const std::vector<Loop>& loops) { return nb::tuple(nb::cast(loops)); }
+
 nb::tuple to_python(const Pieces& pieces) {
-  nb::list loops;
-  for (const Loop& loop : pieces.loops) loops.append(loop);
-  return nb::make_tuple(nb::bytes(pieces.rows.data(), 8 * pieces.rows.size()), nb::tuple(loops),
-                        pieces.run);
+  return nb::make_tuple(to_python(pieces.rows), to_python(pieces.loops), pieces.run);
+}
+
+nb::tuple to_python(const Group& group) {
+  const auto& [bases, rows, loops, run] = group.pieces;
+  return nb::make_tuple(to_python(group.regions), to_python(bases), to_python(rows),
+                        to_python(loops), run);
+}
+
+nb::list fold_table(const Table& table, size_t begin, size_t end, const RegionTable& source,
+                    const RegionTable& destination) {
+  nb::list pairs;  // It is over sooner than a busy thread would give the GIL back.
+  for (const auto& [from, to] : table.fold(begin, end, to_regions(source), to_regions(destination)))
+    pairs.append(nb::make_tuple(to_python(from), to_python(to)));
+  return pairs;
 }
 
 nb::list cut_form(nb::tuple form, int64_t start, int64_t end, Numbers source, Numbers destination) {
@@ -59,6 +77,13 @@ void bind_transports(nb::module_& module) {
     const std::vector<Span> regions = to_regions(table);
     unlocked([&] { serve_reads(socket, regions); });
   });
+
+  nb::class_<Table>(module, "Table")
+      .def(nb::init<>())
+      .def("__len__", &Table::size)
+      .def_prop_ro("nbytes", &Table::nbytes)
+      .def("add", &Table::add)
+      .def("fold", fold_table);
 
   using Shared = std::shared_ptr<Reader>;
   nb::class_<SharedReader>(module, "Reader")

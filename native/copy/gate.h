@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <limits>
 #include <memory>
 #include <thread>
 
@@ -21,7 +22,7 @@ class Gate {
       ~Inside() { --count; }
     } inside{state_->writers};
     ++state_->writers;
-    if (state_->closed) return false;
+    if (closed()) return false;
     write();
     return true;
   }
@@ -29,18 +30,33 @@ class Gate {
   // After this returns, no write will start. One that is running goes on.
   void begin_close() { state_->closed = true; }
 
+  // It closes by itself once the monotonic clock shows these seconds, so no thread has to be
+  // running at that moment.
+  void close_at(double deadline) { state_->deadline = deadline; }
+
   // After `begin_close` and then this, no write is running.
   void drain() const {
     while (has_writers()) std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
 
   bool has_writers() const { return state_->writers; }
-  bool closed() const { return state_->closed; }
+  bool closed() const {
+    if (state_->closed) return true;
+    const double deadline = state_->deadline;
+    return deadline != kNever && now() >= deadline;
+  }
 
  private:
+  static constexpr double kNever = std::numeric_limits<double>::infinity();
+  static double now() {
+    using namespace std::chrono;
+    return duration<double>(steady_clock::now().time_since_epoch()).count();
+  }
+
   struct State {
     std::atomic<bool> closed{false};
     std::atomic<int> writers{0};
+    std::atomic<double> deadline{kNever};
   };
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };

@@ -42,6 +42,8 @@ class Gate:
         """After this returns, no write will start. Never waits."""
     def close(self) -> None:
         """Also waits, without the GIL, until no write is running: a second on a dead RDMA link."""
+    def close_at(self, deadline: float, /) -> None:
+        """It closes by itself at that `time.monotonic()`, even if the process is stopped then."""
     @property
     def closed(self) -> bool: ...
     @property
@@ -123,6 +125,22 @@ def cut(
     form: Any, start: int, end: int, source_table: _Numbers, destination_table: _Numbers, /
 ) -> list[tuple[_Cut, _Cut]]:
     """The source's and the destination's pieces for these positions, without their bases."""
+
+_Folded = tuple[bytes, bytes, bytes, tuple[tuple[int, int], ...], int]  # As the fields of Pieces.
+
+class Table:
+    """Copies, each a source address, a destination address and a length. Not thread-safe."""
+
+    nbytes: int
+    def __len__(self) -> int: ...
+    def add(
+        self, sources: Sequence[int], destinations: Sequence[int], lengths: Sequence[int], /
+    ) -> None:
+        """Empty copies are left out. After an error, none of these has been added."""
+    def fold(
+        self, begin: int, end: int, source_regions: _Numbers, destination_regions: _Numbers, /
+    ) -> list[tuple[_Folded, _Folded]]:
+        """Those copies as the two sides of a plan, in any order. See native/copy/table.h."""
 
 def first_outside(table: bytes, blocks: int, /) -> int:
     """The index of the first int64 that is not in [0, blocks), or -1."""

@@ -4,6 +4,7 @@ Each side of a plan lists pieces of memory, and the two lists hold the same byte
 A side merges its own adjacent pieces, so one may be cut finer than the other.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ class Pieces(NamedTuple):
     loops: tuple[tuple[int, int], ...]
     run: int
 
+    @property
+    def nbytes(self) -> int:
+        counts = (count for count, _ in self.loops)
+        return len(self.offsets) * len(self.rows) * math.prod(counts) * self.run
+
 
 def runs(nbytes: int, offsets: ArrayLike = _ZERO, region: int = 0) -> Pieces:
     """`nbytes` at each of the offsets within one region."""
@@ -35,3 +41,7 @@ def runs(nbytes: int, offsets: ArrayLike = _ZERO, region: int = 0) -> Pieces:
 class Plan(NamedTuple):
     source: list[Pieces]
     destination: list[Pieces]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pieces.nbytes for pieces in self.destination)
