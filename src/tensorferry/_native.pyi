@@ -214,6 +214,15 @@ def import_all_torch(
 ) -> tuple[list[Imported], list[tuple[int, ...]]] | None:
     """Each as `import_torch` gives it, and its form. None unless all are exactly of that class."""
 
+def survey_torch(
+    exchange: object, tensor_class: type, parameter_class: type, tensors: list[Any], /
+) -> tuple[bytes, list[tuple[int, int, tuple[int, ...], tuple[int, ...], int | None]], list[Any]]:
+    """As `import_torch` of each, on the host or a CUDA GPU.
+
+    As int64, each one's address and the number of its layout, or -1 if it is declined. Then each
+    layout's type code, bits, shape, strides and GPU. Then the storages.
+    """
+
 def make_tensor(
     exchange: object, code: int, bits: int, shape: tuple[int, ...], offset: int, memory: Any, /
 ) -> Any:
