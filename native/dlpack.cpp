@@ -4,7 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "buffer.h"
@@ -53,6 +55,7 @@ struct Imported {
 
   Imported(nb::handle keep, const nb::dlpack::dltensor& tensor) : owner(nb::borrow(keep)) {
     on_cpu = tensor.device.device_type == nb::device::cpu::value;
+    gpu = tensor.device.device_type == nb::device::cuda::value ? tensor.device.device_id : -1;
     data = static_cast<char*>(tensor.data) + tensor.byte_offset;
     bits = tensor.dtype.bits * tensor.dtype.lanes;
     code = tensor.dtype == element_type(tensor.dtype.code, bits) ? tensor.dtype.code : kUnknown;
@@ -78,7 +81,7 @@ struct Imported {
 
   nb::object owner;
   char* data;
-  int code, bits, ndim;
+  int code, bits, ndim, gpu;
   Py_ssize_t nbytes;
   bool on_cpu, contiguous = true;
   std::vector<Py_ssize_t> axes;  // A copy, since the tensor's own may be changed in place.
@@ -156,20 +159,55 @@ bool is_sub_byte_integer(const Imported& found, nb::handle tensor) {
 }
 
 // What `Tensor.__dlpack__` does, at a fraction of its cost. Whatever this declines, that explains.
-nb::object import_torch(nb::handle exporter, nb::handle tensor) {
+std::optional<Imported> import_plain(nb::handle exporter, nb::handle tensor, bool or_gpu) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg"),
                           is_conj = PyUnicode_InternFromString("is_conj");
   try {
-    if (tensor.attr(is_neg)().is(Py_True)) return nb::none();
+    if (tensor.attr(is_neg)().is(Py_True)) return {};
     Imported found = import_through(exporter, tensor);
-    if (!found.on_cpu || is_sub_byte_integer(found, tensor)) return nb::none();
-    if (found.code == kComplex && tensor.attr(is_conj)().is(Py_True)) return nb::none();
+    if (!(found.on_cpu || (or_gpu && found.gpu >= 0)) || is_sub_byte_integer(found, tensor))
+      return {};
+    if (found.code == kComplex && tensor.attr(is_conj)().is(Py_True)) return {};
     if (found.nbytes) found.owner = storage_of(tensor);
-    return nb::cast(std::move(found));
+    return found;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    return nb::none();
+    return {};
   }
+}
+
+nb::object import_torch(nb::handle exporter, nb::handle tensor) {
+  auto found = import_plain(exporter, tensor, false);
+  return found ? nb::cast(std::move(*found)) : nb::none();
+}
+
+// Each tensor's address and the number of its layout, or -1; the layouts; and the storages.
+nb::tuple survey_torch(nb::handle exchange, nb::handle tensor_class, nb::handle parameter_class,
+                       nb::list tensors) {
+  const bool or_gpu = Exchange::in(exchange).describe;  // `__dlpack__` would wait for a stream.
+  std::vector<int64_t> numbers;
+  std::map<std::vector<Py_ssize_t>, int64_t> known;
+  std::vector<Py_ssize_t> key;
+  nb::list layouts, storages;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    nb::object tensor = tensors[i];
+    const bool is_plain = tensor.type().is(tensor_class) || tensor.type().is(parameter_class);
+    auto found = is_plain ? import_plain(exchange, tensor, or_gpu) : std::nullopt;
+    if (!found) {
+      numbers.insert(numbers.end(), {0, -1});
+      continue;
+    }
+    key.assign(found->axes.begin(), found->axes.end());
+    key.insert(key.end(), {found->code, found->bits, found->gpu});
+    auto [layout, is_new] = known.try_emplace(key, known.size());
+    if (is_new)
+      layouts.append(nb::make_tuple(found->code, found->bits, tuple_of(found->shape(), found->ndim),
+                                    tuple_of(found->strides(), found->ndim),
+                                    found->on_cpu ? nb::none() : nb::cast(found->gpu)));
+    numbers.insert(numbers.end(), {reinterpret_cast<int64_t>(found->data), layout->second});
+    storages.append(found->owner);
+  }
+  return nb::make_tuple(nb::bytes(numbers.data(), 8 * numbers.size()), layouts, storages);
 }
 
 // Stops at the first that is of another class, or that `import_torch` declines.
@@ -253,6 +291,7 @@ void bind_dlpack(nb::module_& module) {
       .def_prop_ro("strides", [](Imported& self) { return tuple_of(self.strides(), self.ndim); });
   module.def("import_torch", import_torch);
   module.def("import_all_torch", import_all_torch);
+  module.def("survey_torch", survey_torch);
   bind_rows(module);
   module.def("make_capsule", make_capsule);
   module.def("make_cuda_capsule", make_cuda_capsule);

@@ -17,8 +17,9 @@ from tensorferry.errors import (
 )
 from tensorferry.files.buffers import MmapStorage, frombuffer
 from tensorferry.files.header import TensorInfo
-from tensorferry.files.load import Weights, load
+from tensorferry.files.load import load
 from tensorferry.files.save import save
+from tensorferry.files.weights import Weights
 from tensorferry.handoff.handles import Incoming, Offer
 from tensorferry.handoff.job import Report
 from tensorferry.handoff.tickets import make_ticket
@@ -32,6 +33,11 @@ from tensorferry.queue.batch import Batch
 from tensorferry.queue.client import Queue
 from tensorferry.queue.sampler import Sampler
 from tensorferry.store.client import Store
+from tensorferry.tensors.registry import register
+from tensorferry.tensors.sharded import Shard
+from tensorferry.weights.sync import WeightSync
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Aborted",
@@ -55,6 +61,7 @@ __all__ = [
     "Queue",
     "Report",
     "Sampler",
+    "Shard",
     "StateCache",
     "StateLayout",
     "StateTensor",
@@ -65,9 +72,11 @@ __all__ = [
     "Timeout",
     "Unauthorized",
     "Unavailable",
+    "WeightSync",
     "Weights",
     "frombuffer",
     "load",
     "make_ticket",
+    "register",
     "save",
 ]

@@ -30,7 +30,7 @@ def cluster(shared):
     yield shared
     shared.mend()
     store = shared.stores[0]
-    store.delete(*store.keys())
+    store.delete(*store.keys(), *store.keys(".queue"), *store.keys(".weights"))
     eventually(lambda: not any(store.stats()["keys"] for store in shared.stores), 30)
 
 

@@ -1,8 +1,8 @@
 """`load`: a checkpoint as a mapping of names to tensors."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -10,25 +10,28 @@ import msgspec
 import numpy as np
 
 from tensorferry import arguments
+from tensorferry._native import address_of
 from tensorferry.capacity import reader_threads, require_memory
 from tensorferry.cuda import copies
 from tensorferry.cuda.driver import context_of
 from tensorferry.cuda.memory import allocate
-from tensorferry.errors import Corrupt, Missing
+from tensorferry.errors import Corrupt
 from tensorferry.files.checkpoint import Checkpoint, from_file
 from tensorferry.files.folder import from_folder
 from tensorferry.files.header import Header, TensorInfo, read_header, tensor_form
 from tensorferry.files.mapping import PathLike, map_for_streaming, open_regular
-from tensorferry.lifetime import Closing
+from tensorferry.files.weights import Convert, Sources, Weights
 from tensorferry.limits import naming_limits, submit
 from tensorferry.tensors import accelerators
 from tensorferry.tensors.aligned import aligned_copy, aligned_empty
-from tensorferry.tensors.dtypes import Array, carrier
+from tensorferry.tensors.dtypes import Array, carrier, itemsize
 from tensorferry.tensors.frameworks import converter
+from tensorferry.tensors.survey import dense_strides
+from tensorferry.transfer.boxes import Located, distance
+from tensorferry.transfer.catalog import Catalog, Family, Move
+from tensorferry.transfer.plan import Numbers
 
 _READ_BYTES = 8 << 20
-
-_Convert = Callable[[Array, str], Any]
 
 
 class _Stored(msgspec.Struct, gc=False):
@@ -38,56 +41,55 @@ class _Stored(msgspec.Struct, gc=False):
     offset: int
 
 
-class Weights(Closing, Mapping[str, Any]):
-    """What `load` returns. A tensor is made when it is asked for, and outlives this mapping."""
+class _Files:
+    """The tensors of a checkpoint, each in one piece in a mapping or in memory."""
 
-    def __init__(
-        self, path: str, tensors: dict[str, _Stored], metadata: dict[str, str], convert: _Convert
-    ) -> None:
-        self.metadata = metadata
-        self._path = path
-        self._tensors: dict[str, _Stored] | None = tensors
-        self._convert = convert
+    def __init__(self, tensors: dict[str, _Stored]) -> None:
+        self.names = tensors
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._families[0]
 
     def info(self, name: str) -> TensorInfo:
-        """A tensor's dtype, shape and size as its file gives them, without touching its bytes."""
-        return self._stored(name).info
+        return self.names[name].info
 
-    def __getitem__(self, name: str) -> Any:
-        stored = self._stored(name)
-        try:
-            dtype, shape = tensor_form(stored.info)
-            array = np.ndarray(shape, carrier(dtype), stored.memory, stored.offset)
-            return self._convert(array if array.flags.aligned else aligned_copy(array), dtype)
-        except TypeError as error:
-            raise TypeError(f"Cannot load tensor {name!r} of {stored.path}: {error}") from None
+    def view(self, name: str) -> tuple[Array, str]:
+        stored = self.names[name]
+        dtype, shape = tensor_form(stored.info)
+        array = np.ndarray(shape, carrier(dtype), stored.memory, stored.offset)
+        return array if array.flags.aligned else aligned_copy(array), dtype
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._open()
+    def locate(self, moves: list[Move]) -> Sources:
+        catalog, addresses = self._families
+        found = []
+        for move in moves:
+            dtype, shape, [whole] = catalog.families[move.family]
+            strides = dense_strides(shape, itemsize(dtype))
+            offset = distance(whole, move.box, strides)
+            found.append((move, Located(addresses[move.family][move.members], offset, strides)))
+        return Sources(found, self)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._open())
-
-    def __len__(self) -> int:
-        return len(self._open())
-
-    def __repr__(self) -> str:
-        state = "closed" if self._tensors is None else f"{len(self)} tensors"
-        return f"<Weights of {self._path!r}: {state}>"
+    def fetch(self, moves: list[Move] | None) -> None:
+        """The files are on this host."""
 
     def close(self) -> None:
-        self._tensors = None
+        """The mappings end with their last views."""
 
-    def _open(self) -> dict[str, _Stored]:
-        if self._tensors is None:
-            raise ValueError(f"The weights of {self._path} are closed.")
-        return self._tensors
-
-    def _stored(self, name: str) -> _Stored:
-        stored = self._open().get(name)
-        if stored is None:
-            raise Missing(f"{self._path} has no tensor {name!r}.")
-        return stored
+    @functools.cached_property
+    def _families(self) -> tuple[Catalog, list[Numbers]]:
+        """With the address of each family's members."""
+        alike: dict[TensorInfo, dict[str, int]] = {}
+        for name, stored in self.names.items():
+            alike.setdefault(stored.info, {})[name] = address_of(stored.memory) + stored.offset
+        catalog = Catalog()
+        for info, members in alike.items():
+            dtype, shape = info.dtype, info.shape
+            with contextlib.suppress(TypeError):  # No destination has its dtype.
+                dtype, shape = tensor_form(info)
+            family = Family(dtype, shape, [tuple(map(range, shape))])
+            catalog.add(family, list(members), np.arange(len(members)))
+        return catalog, [np.array(list(members.values()), np.int64) for members in alike.values()]
 
 
 @naming_limits
@@ -121,7 +123,7 @@ def load(
                 f"Cannot open {checkpoint.index_path}: tensor {name!r} is not in {shard}, as it "
                 "says. The index and that file may be of different saves."
             )
-    return Weights(path, tensors, metadata | checkpoint.metadata, convert)
+    return Weights(path, _Files(tensors), metadata | checkpoint.metadata, convert)
 
 
 def _own_tensors(header: Header, shard: str, checkpoint: Checkpoint) -> Header:
@@ -131,7 +133,7 @@ def _own_tensors(header: Header, shard: str, checkpoint: Checkpoint) -> Header:
     return header._replace(tensors=own)
 
 
-def _converter(framework: str, device: object) -> _Convert:
+def _converter(framework: str, device: object) -> Convert:
     on_host = converter(framework)
     if accelerators.is_host(device):
         return on_host

@@ -14,7 +14,7 @@ from tensorferry.net.reactor import log
 from tensorferry.net.tls import CA, CERT, Tls
 from tensorferry.net.wire import Message, Refusal, Wire
 
-PROTOCOL = 5
+PROTOCOL = 6
 _FRAME_LIMIT = 1024  # All that a caller without the token can make us hold.
 
 

@@ -32,7 +32,7 @@ class Reserved(NamedTuple):
 
 
 class Loan(NamedTuple):
-    """The values of a Get, which stay in place until its Release."""
+    """The values of a Get, which stay in place until its Release. For a Lock, just `on_end`."""
 
     offsets: list[int]
     off_arena: OffArena

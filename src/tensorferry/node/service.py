@@ -10,7 +10,8 @@ from tensorferry.net.reactor import Reactor
 from tensorferry.node.calls import Calls
 from tensorferry.node.contents import Contents
 from tensorferry.node.loans import Lender
-from tensorferry.node.owners import Call, Handler, Reserved
+from tensorferry.node.locks import LockTable
+from tensorferry.node.owners import Call, Handler, Loan, Reserved
 from tensorferry.node.router import Service
 from tensorferry.store import protocol
 from tensorferry.store.protocol import Reply
@@ -27,6 +28,7 @@ class StoreService(Service):
         self._contents, self._arena = contents, contents.arena
         self._waiting: dict[str, dict[Call, None]] = {}  # Gets, in order, by the key they await.
         self._awaited: dict[Call, str] = {}
+        self._locks = LockTable()
 
     def handlers(self) -> dict[type, Handler]:
         return {
@@ -39,6 +41,7 @@ class StoreService(Service):
             protocol.Has: self._has,
             protocol.List: self._list,
             protocol.Flush: self._flush,
+            protocol.Lock: self._lock,
         }
 
     def written(self) -> tuple[int, int]:
@@ -153,6 +156,12 @@ class StoreService(Service):
                 sizes.append(found.nbytes)
                 room -= 16 + len(key.encode())
         return Reply(request.id, [*sizes, 0], keys)
+
+    def _lock(self, call: Call, request: protocol.Lock) -> Reply:
+        places = self._locks.take(request.names, request.shared, request.limit)
+        names = [request.names[place] for place in places]
+        call.owner.loans[request.id] = Loan([], {}, lambda: self._locks.release(names))
+        return Reply(request.id, places)
 
     def _flush(self, call: Call, request: protocol.Flush) -> Reply | None:
         def finish(failure: Exception | None) -> None:

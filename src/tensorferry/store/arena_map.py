@@ -83,7 +83,11 @@ class ArenaMap:
 
     def map_privately(self, pin: _native.Pin) -> Array:
         """A copy-on-write view of the value, which keeps it pinned."""
-        return self._map(pin, _PRIVATE)
+        return self._map(pin, _PRIVATE, 0, pin.nbytes)
+
+    def map_part(self, pin: _native.Pin, start: int, nbytes: int) -> Array:
+        """As `map_privately`, of some of the value's bytes."""
+        return self._map(pin, _PRIVATE, start, nbytes)
 
     def map_stretch(self, offset: int, nbytes: int) -> Array:
         """A copy-on-write view of the arena that pins nothing. It stops at the arena's end."""
@@ -92,7 +96,7 @@ class ArenaMap:
 
     def map_draft(self, pin: _native.Pin) -> Array:
         """A view that writes to reserved space, until `seal` is called."""
-        draft = self._map(pin, mmap.MAP_SHARED)
+        draft = self._map(pin, mmap.MAP_SHARED, 0, pin.nbytes)
         self._drafts[pin.offset] = draft
         return draft
 
@@ -124,12 +128,10 @@ class ArenaMap:
                 old.words[protocol.PINS_USED] = old.words[protocol.PINS_KEPT]
 
     @naming_limits
-    def _map(self, pin: _native.Pin, flags: int) -> Array:
-        skip = pin.offset % mmap.PAGESIZE
-        nbytes = skip + pin.nbytes
-        return _native.map(self._arena_fd, nbytes, _READ_WRITE, flags, pin.offset - skip, pin)[
-            skip:
-        ]
+    def _map(self, pin: _native.Pin, flags: int, start: int, nbytes: int) -> Array:
+        page, skip = divmod(pin.offset + start, mmap.PAGESIZE)
+        offset = page * mmap.PAGESIZE
+        return _native.map(self._arena_fd, skip + nbytes, _READ_WRITE, flags, offset, pin)[skip:]
 
     def _send_table(self, kind: bytes) -> _Table:
         """From here until the new table has been filled in, the node frees nothing."""

@@ -18,6 +18,7 @@ MAX_KEY_BYTES = 4096
 MAX_BATCH = 1 << 18
 MAX_CREATED = 8192  # Each tensor of an `mcreate` takes two of a process's 65,530 mappings.
 MAX_BATCH_KEY_BYTES = 16 << 20
+WEIGHTS_PREFIX = ".weights/"  # A cluster lists the keys under it with no scan.
 INLINE_BYTES = 32 << 10  # Smaller writes travel with their request, in one round trip.
 
 INDEX_BYTES = 10 << 30  # Address space only. It holds 100 million keys.
@@ -32,6 +33,7 @@ _TEXT = (str, bytes)
 _Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 _Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
+_Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 # What a client does with a chain. Until it has "saved" it, an absent block may be on its way.
 Step = Literal["load", "saving", "saved"]
@@ -165,6 +167,30 @@ class Excerpt(Request, frozen=True):
     get: int
     key: _Key
     start: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Slice(Request, frozen=True):
+    """In a cluster: store, as a cache value under `key`, a header and a part of another value.
+
+    The part is `run` bytes at each row + index * stride, as in a plan, and only it is fetched.
+    If the answer names the source, nothing was stored: that is here, or must be read whole.
+    """
+
+    key: _Key
+    header: bytes
+    source: _Key
+    source_bytes: _Size
+    rows: list[_Offset]
+    loops: Annotated[list[tuple[_Size, _Offset]], msgspec.Meta(max_length=64)]
+    run: _Size
+
+
+class Lock(Request, frozen=True):
+    """Answered by the places of up to `limit` names that were free. They are held until Release."""
+
+    names: _Keys
+    shared: bool
+    limit: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH)]
 
 
 class Release(Request, frozen=True):

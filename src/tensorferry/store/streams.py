@@ -5,6 +5,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,26 @@ from tensorferry.store.protocol import Reply, Upload
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.ends import Reader
-from tensorferry.transfer.plan import Plan, runs
-from tensorferry.transfer.regions import locate
+from tensorferry.transfer.plan import Pieces, Plan, runs
+from tensorferry.transfer.regions import locate, region_table
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import tune_for_payload
 
 Move = tuple[int, int, int]  # A size, an offset that the node has lent, and one to copy it to.
+
+
+class Gather(NamedTuple):
+    """As a Move, for bytes that lie apart in the node's memory."""
+
+    nbytes: int
+    theirs: Pieces
+    ours: int
+
+
+def gather_locally(value: Any, pieces: Pieces, into: Array) -> None:
+    """The same, from a buffer of this process. ValueError if the pieces lie outside it."""
+    region = region_table([(_native.address_of(value), value.nbytes)])
+    _native.copy(_native.Walk(region, [pieces]), _native.Walk.over([into]), _native.Gate())
 
 
 class Downloads:
@@ -45,10 +60,15 @@ class Downloads:
             self.download_into(memory, list(zip(sizes, offsets, bounds[:-1], strict=True)))
         return [memory[start:stop] for start, stop in itertools.pairwise(bounds)]
 
-    def download_into(self, memory: Array, moves: list[Move]) -> None:
+    def download_into(self, memory: Array, moves: Sequence[Move | Gather]) -> None:
         regions, [(_, start)] = locate([memory])
         plan = Plan([], [])
-        for size, group in itertools.groupby(sorted(moves), key=operator.itemgetter(0)):
+        for move in moves:
+            if isinstance(move, Gather):
+                plan.source.append(move.theirs)
+                plan.destination.append(runs(move.nbytes, [move.ours + start]))
+        whole = sorted(move for move in moves if not isinstance(move, Gather))
+        for size, group in itertools.groupby(whole, key=operator.itemgetter(0)):
             _, theirs, ours = np.array(list(zip(*group, strict=True)), np.int64)
             plan.source.append(runs(size, theirs))
             plan.destination.append(runs(size, ours + start))

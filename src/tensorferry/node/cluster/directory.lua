@@ -75,6 +75,9 @@ if operation == 'look' then return cmsgpack.pack(look(arguments[1])) end
 
 local QUEUES, USAGE = P .. 'queues', P .. 'figures'
 local CLOCK, JOINS, AWAITED = P .. 'clock', P .. 'joins', P .. 'awaited'
+local SORTED, SORTED_PREFIX = P .. 'sorted', '.weights/'
+
+local function is_sorted(key) return string.sub(key, 1, #SORTED_PREFIX) == SORTED_PREFIX end
 
 -- A key's version, its size and expiry, and the nodes that hold it. The first has a plain value.
 local function read(key)
@@ -84,6 +87,11 @@ end
 
 local function save(key, version, facts, holders)
   call('HSET', ENTRIES, key, version .. ' ' .. facts .. ' ' .. holders)
+end
+
+local function remove(key)
+  call('HDEL', ENTRIES, key)
+  if is_sorted(key) then call('ZREM', SORTED, key) end
 end
 
 local function without(holders, node)
@@ -109,6 +117,7 @@ local function replace(key, version, facts)
   local old, _, holders = read(key)
   if old then invalidate(key, old, holders, me) end
   save(key, version, facts, me .. ',')
+  if is_sorted(key) then call('ZADD', SORTED, 0, key) end
   call('SADD', P .. 'held:' .. me, key)
   local watchers = call('SMEMBERS', P .. 'watchers:' .. key)
   for _, node in ipairs(watchers) do notify(node, key, 0) end
@@ -122,7 +131,7 @@ local function release(key, node)
   if not place then return end
   local others = without(holders, node)
   if others == '' or (place == 1 and version % 2 == 0) then
-    call('HDEL', ENTRIES, key)
+    remove(key)
     invalidate(key, version, others)
   else
     save(key, version, facts, others)
@@ -147,6 +156,41 @@ local function release_queues(node, kept)
   end
 end
 
+-- A lock is a set of holders, each after its node's id. Those of a dead node do not count.
+local function is_locked(set)
+  while true do
+    local holder = call('SRANDMEMBER', set)
+    if not holder then return false end
+    if is_alive(string.sub(holder, 1, ID_DIGITS)) then return true end
+    call('SREM', set, holder)
+  end
+end
+
+-- Returns the places of the first `limit` names that were free.
+local function lock(holder, names, shared, limit)
+  local places, sets = {}, {}
+  for i, name in ipairs(names) do
+    if #places == limit then break end
+    local alone, sharers = P .. 'lock:' .. name, P .. 'shared:' .. name
+    if not is_locked(alone) and (shared or not is_locked(sharers)) then
+      table.insert(places, i - 1)
+      table.insert(sets, shared and sharers or alone)
+      call('SADD', sets[#sets], me .. holder)
+    end
+  end
+  if #sets > 0 then call('HSET', P .. 'locks:' .. me, holder, cmsgpack.pack(sets)) end
+  return places
+end
+
+local function unlock(node, holders)
+  for _, holder in ipairs(holders or call('HKEYS', P .. 'locks:' .. node)) do
+    local sets = call('HGET', P .. 'locks:' .. node, holder)
+    for _, set in ipairs(sets and cmsgpack.unpack(sets) or {}) do call('SREM', set, node .. holder) end
+    call('HDEL', P .. 'locks:' .. node, holder)
+  end
+  return 0
+end
+
 -- A step of forgetting a node. Should it return, it counts as new, and announces what it holds.
 local function forget(node)
   call('HDEL', SETTLED, node)
@@ -155,17 +199,20 @@ local function forget(node)
   for _, key in ipairs(keys) do release(key, node) end
   if #keys == STEP then return end
   release_queues(node, {})
+  unlock(node)
   call('ZREM', LEASES, node)
   call('HDEL', ADDRESSES, node)
   call('HDEL', USAGE, node)
   call('DEL', P .. 'receipts:' .. node)
 end
 
-local operations = {}
+local operations = {lock = lock}
+
+function operations.unlock(holder) return unlock(me, {holder}) end
 
 -- A new epoch, after which the last one's operations that are still on their way fail.
 -- `run` is the server's run_id: what it kept from before a restart may be out of date.
-function operations.join(address, run, others)
+function operations.join(address, run, others, locks)
   local last = call('HGET', EPOCHS, me)
   local is_other = last and string.sub(last, 1, 16) ~= string.sub(epoch, 1, 16)
   if is_other and is_alive(me) and call('PUBLISH', P .. last, '') > 0 then return {'taken', {}} end
@@ -173,6 +220,8 @@ function operations.join(address, run, others)
   call('HSET', EPOCHS, me, epoch)
   call('HSET', ADDRESSES, me, address)
   call('INCR', JOINS)
+  unlock(me)
+  for _, held in ipairs(locks) do lock(unpack(held)) end
   local receipts = call('HVALS', P .. 'receipts:' .. me)
   if call('HGET', SETTLED, me) == run then return {'known', receipts} end
   for _, node in ipairs(others) do
@@ -243,7 +292,7 @@ function operations.delete(keys, only)
   for _, key in ipairs(keys) do
     local version, facts, holders = read(key)
     if version and (only == '' or only == version) then
-      call('HDEL', ENTRIES, key)
+      remove(key)
       invalidate(key, version, holders, me)
       table.insert(deleted, version .. ' ' .. facts .. ' ' .. holders)
     end
@@ -256,6 +305,13 @@ function operations.scan(cursor, pattern)
   local keys, entries = {}, {}
   for i = 1, #page[2] / 2 do keys[i], entries[i] = page[2][2 * i - 1], page[2][2 * i] end
   return {page[1], keys, entries, describe(entries)}
+end
+
+-- As `scan`, for a prefix within SORTED_PREFIX. The cursor is the last key of the page before.
+function operations.range(cursor, prefix)
+  local from = cursor == '0' and '[' .. prefix or '(' .. cursor
+  local keys = call('ZRANGEBYLEX', SORTED, from, '(' .. prefix .. '\255', 'LIMIT', 0, 4 * STEP)
+  return {keys[4 * STEP] or '0', keys, unpack(look(keys))}
 end
 
 -- Asks for a notice when the key is next set. Returns as `look` does.

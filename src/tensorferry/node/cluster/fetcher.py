@@ -46,26 +46,32 @@ class Fetcher:
         sizes = [entry.nbytes for entry in wanted.values()]
         try:
             reservation = self._contents.reserve(list(wanted), sizes)
-            pull = Pull(source, wanted, reservation, self._arena.data.memory)
+            pull = Pull(source, wanted, reservation, self._arena.data.memory, self._end)
         except (StoreFull, NeedsSpill) as error:
             if may_spill and isinstance(error, NeedsSpill):
                 raise
             require_memory(sum(sizes), f"to read values from {source.address}")
-            pull = Pull(source, wanted, None, np.empty(sum(sizes), np.uint8))
+            pull = Pull(source, wanted, None, np.empty(sum(sizes), np.uint8), self._end)
         self.under_way |= {(key, entry.version): pull for key, entry in wanted.items()}
-        if peer := self._peers.get(source):
+        self.start(pull)
+        return pull
+
+    def start(self, pull: Pull) -> None:
+        if peer := self._peers.get(source := pull.source):
             pull.redial_until = time.monotonic() + 1 if peer.link else 0
             peer.start(pull)
         else:
             forget = functools.partial(self._peers.pop, source)
-            peer = self._peers[source] = Peer(self._reactor, source.address, self._end, forget)
+            peer = self._peers[source] = Peer(self._reactor, source.address, forget)
             peer.start(pull)
             peer.connect(self._token, self._streams)
-        return pull
+
+    def count(self, nbytes: int) -> None:
+        self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + nbytes
 
     def keep_peeked(self, key: str, entry: Entry, data: bytes) -> bool:
         """Store the value as a copy. False if there is no room for one without waiting."""
-        self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + len(data)
+        self.count(len(data))
         try:
             reservation = self._contents.reserve([key], [len(data)])
         except (StoreFull, NeedsSpill, ForkInProgress):
@@ -90,7 +96,7 @@ class Fetcher:
         arrived = itertools.compress(zip(pull.wanted.items(), pull.offsets, strict=True), versions)
         for (key, entry), offset in arrived:
             version, nbytes, expires = entry.version, entry.nbytes, entry.expires
-            self.fetches, self.fetched_bytes = self.fetches + 1, self.fetched_bytes + nbytes
+            self.count(nbytes)
             if pull.reservation:
                 pull.found[key] = Record(offset, nbytes, version, expires, True, 0)
             else:

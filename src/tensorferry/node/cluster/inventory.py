@@ -30,7 +30,13 @@ class Inventory:
 
     def __init__(self, contents: Contents, replaced: ReplacedValues, outbox: Outbox) -> None:
         self.writes: dict[str, Write] = {}  # By name: those whose outcome is not known yet.
+        self.locks: dict[str, tuple[list[str], bool]] = {}  # By holder: names, and if shared.
         self._contents, self._replaced, self._outbox = contents, replaced, outbox
+
+    def unlock(self, holder: str) -> None:
+        """Even during a join, which may have claimed the locks again already."""
+        self.locks.pop(holder, None)
+        self._outbox.add_job(Job("unlock", [holder], lambda _: None))
 
     def updates(self) -> list[Job]:
         """They tell the present state, so they must go ahead of any write still to be sent."""

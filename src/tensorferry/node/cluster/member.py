@@ -188,7 +188,10 @@ class Member:
     def _join(self, directory: Directory) -> None:
         deadline = time.monotonic() + _TAKEOVER_SECONDS
         while True:
-            state, receipts = directory.ask("join", self.address, directory.run, list(self.alive))
+            with self._lock:
+                locks = [[holder, *held] for holder, held in self.inventory.locks.items()]
+            facts = self.address, directory.run, list(self.alive), locks
+            state, receipts = directory.ask("join", *facts)
             if state != "taken":
                 break
             if time.monotonic() > deadline:

@@ -25,20 +25,13 @@ _MAX_PULLS = 1024  # Under way. Each can hold a loan, of which a node allows onl
 class Peer:
     """Used under the reactor's lock. It has its own threads, so a silent node holds up no other.
 
-    `on_pulled` gets each pull once, when nothing writes to its memory any more. `on_close` is
-    called before the pulls fail. It never connects again.
+    `on_close` is called before the pulls fail. It never connects again.
     """
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        address: str,
-        on_pulled: Callable[[Pull, TensorferryError | None], None],
-        on_close: Callable[[], object],
-    ) -> None:
+    def __init__(self, reactor: Reactor, address: str, on_close: Callable[[], object]) -> None:
         self.link: Link | None = None  # Until it has connected.
         self._reactor, self._address = reactor, address
-        self._on_pulled, self._on_close = on_pulled, on_close
+        self._on_close = on_close
         self._stripes: Stripes | None = None
         self._queued: collections.deque[Pull] = collections.deque()
         self._running = 0
@@ -65,7 +58,7 @@ class Peer:
             self.link.close(error)
         for pull in queued:
             pull.steps.close()
-            self._on_pulled(pull, error)
+            pull.on_end(pull, error)
 
     def _connect(self, token: Token, count: int) -> None:
         try:
@@ -110,7 +103,7 @@ class Peer:
     def _end(self, pull: Pull, error: TensorferryError | None) -> None:
         pull.steps.close()
         self._running -= 1
-        self._on_pulled(pull, error)
+        pull.on_end(pull, error)
         if self.link and pull.loan is not None:
             self.link.tell(protocol.Release(pull.loan))
         self._start_queued()

@@ -8,14 +8,14 @@ from tensorferry import _native
 from tensorferry.errors import Corrupt, TensorferryError
 from tensorferry.node.arena import Record
 from tensorferry.node.cluster.directory import Entry, Holder
+from tensorferry.node.cluster.stripes import Stripe
 from tensorferry.node.tier import OffArena, Stored
 from tensorferry.store import protocol
 from tensorferry.store.requests import next_id
-from tensorferry.store.streams import Move
 from tensorferry.tensors.dtypes import Array
 
 # A request is answered with its reply, and moves with None once they have been copied.
-_Steps = Generator[protocol.Request | list[Move], Any, None]
+PullSteps = Generator[protocol.Request | Stripe, Any, None]
 
 
 class Pull:
@@ -30,7 +30,9 @@ class Pull:
         wanted: dict[str, Entry],
         reservation: _native.Reservation | None,
         memory: Array,
+        on_end: Callable[["Pull", TensorferryError | None], None],
     ) -> None:
+        self.on_end = on_end  # Called once, when nothing writes to its memory any more.
         self.source, self.wanted = source, wanted
         self.reservation, self.memory = reservation, memory
         ends = itertools.accumulate((entry.nbytes for entry in wanted.values()), initial=0)
@@ -45,7 +47,7 @@ class Pull:
         self.found: dict[str, Record | Stored] = {}
         self.off_arena: OffArena = {}
 
-    def _read(self) -> _Steps:
+    def _read(self) -> PullSteps:
         versions = [entry.version for entry in self.wanted.values()]
         reply = yield protocol.Borrow(next_id(), list(self.wanted), versions)
         offsets, sizes, lent = (reply.numbers[column::3] for column in range(3))
@@ -54,7 +56,7 @@ class Pull:
             self.loan = reply.id
         elif len(data) != sum(sizes):
             raise Corrupt(f"The node at {address} sent values of another size.")
-        moves = []
+        moves: Stripe = []
         for (key, entry), ours, theirs, nbytes, version in zip(
             self.wanted.items(), self.offsets, offsets, sizes, lent, strict=True
         ):
@@ -71,7 +73,7 @@ class Pull:
         if moves:
             yield moves
 
-    def _read_excerpts(self, loan: int, key: str, into: memoryview) -> _Steps:
+    def _read_excerpts(self, loan: int, key: str, into: memoryview) -> PullSteps:
         done = 0
         while done < len(into):
             data = (yield protocol.Excerpt(next_id(), loan, key, done)).data

@@ -6,7 +6,15 @@ import random
 import time
 from collections.abc import Callable, Iterator
 
-from tensorferry.errors import Exhausted, Missing, PeerLost, Unauthorized, Unavailable
+from tensorferry import _native
+from tensorferry.errors import (
+    Exhausted,
+    Missing,
+    PeerLost,
+    TensorferryError,
+    Unauthorized,
+    Unavailable,
+)
 from tensorferry.net.reactor import Reactor
 from tensorferry.node.arena import Record
 from tensorferry.node.calls import Calls
@@ -15,6 +23,7 @@ from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.handlers import Resumable, ask
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.pull import Pull
+from tensorferry.node.cluster.slices import SlicePull, pieces_of, value_bytes
 from tensorferry.node.cluster.watchers import Watchers
 from tensorferry.node.contents import Contents
 from tensorferry.node.loans import Lender
@@ -92,6 +101,48 @@ class Reads:
                 while not fired:
                     yield
             paused += time.monotonic() - started
+
+    def slice(self, call: Call, request: protocol.Slice) -> Resumable[_native.Reservation | None]:
+        """The new value, yet to be published. None if the client is to read the whole source."""
+        _, nbytes = pieces_of(request)
+        while True:
+            found = yield from self.look(call, keys := [request.source])
+            if not (plan := self._plan(keys, found, set())):
+                raise Missing(f"The store has no key {request.source!r}.")
+            entry, source = plan[request.source]
+            if source is None:
+                return None
+            pull = yield from self._pull_slice(call, request, entry, source, nbytes)
+            if isinstance(pull.error, PeerLost) and time.monotonic() < pull.redial_until:
+                continue
+            self._take(call, pull, plan, {}, set())
+            return pull.reservation
+
+    def _pull_slice(
+        self, call: Call, request: protocol.Slice, entry: Entry, source: Holder, nbytes: int
+    ) -> Resumable[Pull]:
+        """The pull has a reservation only if it has filled that."""
+        arena, fetcher = self._contents.arena, self._fetcher
+        reservation = self._contents.reserve([request.key], [value_bytes(request, nbytes)])
+
+        def on_end(pull: Pull, error: TensorferryError | None) -> None:
+            pull.done, pull.error = True, error
+            if error or pull.gone or not call.is_under_way:
+                arena.index.discard(reservation)
+                pull.reservation = None
+            else:
+                fetcher.count(nbytes)
+            for wake in list(pull.users):
+                wake()
+
+        fetcher.start(
+            pull := SlicePull(source, request, entry, reservation, arena.data.memory, on_end)
+        )
+        self._member.alive.add(source.node)
+        pull.users.add(functools.partial(self._calls.resume, call))
+        while not pull.done:
+            yield
+        return pull
 
     def _await_peeks(self, call: Call, keys: list[str]) -> Resumable[None]:
         """Wait for Peeks of these keys, so that no value is fetched twice."""

@@ -3,6 +3,8 @@
 import itertools
 import re
 
+from msgspec.structs import astuple
+
 from tensorferry import _native
 from tensorferry.errors import Corrupt, StoreFull, Unavailable
 from tensorferry.net.reactor import Reactor
@@ -15,9 +17,10 @@ from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.quick_reads import QuickReads
 from tensorferry.node.cluster.reads import Reads
 from tensorferry.node.cluster.replaced import ReplacedValues
+from tensorferry.node.cluster.slices import pieces_of, value_bytes
 from tensorferry.node.contents import Contents, expiry
 from tensorferry.node.loans import Lender
-from tensorferry.node.owners import Call, Handler
+from tensorferry.node.owners import Call, Handler, Loan
 from tensorferry.node.service import PAGE_BYTES, StoreService
 from tensorferry.node.tier import Stored
 from tensorferry.store import protocol
@@ -51,6 +54,8 @@ class ClusterStoreService(StoreService):
             protocol.Delete: handler(self._delete_everywhere),
             protocol.Has: handler(self._has_anywhere),
             protocol.List: handler(self._list_everywhere),
+            protocol.Slice: handler(self._slice),
+            protocol.Lock: handler(self._lock_everywhere),
         }
 
     def _publish(
@@ -113,6 +118,25 @@ class ClusterStoreService(StoreService):
         self._lender.read_bytes += nbytes
         return Reply(request.id, numbers, data=b"".join(views))
 
+    def _slice(self, call: Call, request: protocol.Slice) -> Resumable[Reply]:
+        if reservation := (yield from self._reads.slice(call, request)):
+            sizes = [value_bytes(request, pieces_of(request)[1])]
+            commit = protocol.Commit(request.id, None, True)
+            self._publish(call, commit, reservation, [request.key], sizes)
+            while True:  # That answers the call.
+                yield
+        return Reply(request.id, keys=[request.source])
+
+    def _lock_everywhere(self, call: Call, request: protocol.Lock) -> Resumable[Reply]:
+        inventory, (_, names, shared, limit) = self._member.inventory, astuple(request)
+        holder = f"{self._member.incarnation}-{next(self._write_numbers)}"
+        call.owner.loans[request.id] = Loan([], {}, lambda: inventory.unlock(holder))
+        places = yield from ask(
+            self._member, self._calls, call, "lock", holder, names, shared, limit
+        )
+        inventory.locks[holder] = [names[place] for place in places], shared
+        return Reply(request.id, places)
+
     def _delete_everywhere(self, call: Call, request: protocol.Delete) -> Resumable[Reply]:
         keys, version = list(dict.fromkeys(request.keys)), request.version
         result = yield from ask(
@@ -133,12 +157,14 @@ class ClusterStoreService(StoreService):
         return Reply(request.id, [int(entry is not None) for entry in found])
 
     def _list_everywhere(self, call: Call, request: protocol.List) -> Resumable[Reply]:
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", request.prefix) + "*"
+        operation, pattern = "scan", re.sub(r"[][*?\\]", r"\\\g<0>", request.prefix) + "*"
+        if request.prefix.startswith(protocol.WEIGHTS_PREFIX):
+            operation, pattern = "range", request.prefix
         found: dict[str, Entry] = {}
         cursor, after = None, request.after
         while cursor != "0":
-            scan = ask(self._member, self._calls, call, "scan", cursor or "0", pattern)
-            cursor, names, *result = yield from scan
+            page = ask(self._member, self._calls, call, operation, cursor or "0", pattern)
+            cursor, names, *result = yield from page
             pairs = zip(names, entries(*result), strict=True)
             found |= {
                 key: entry for key, entry in pairs if entry and (after is None or key > after)

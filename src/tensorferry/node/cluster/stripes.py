@@ -8,21 +8,27 @@ from dataclasses import dataclass
 from tensorferry.errors import Exhausted, PeerLost, TensorferryError
 from tensorferry.limits import submit
 from tensorferry.net.reactor import Monitor, log
-from tensorferry.store.streams import Downloads, Move
+from tensorferry.store.streams import Downloads, Gather, Move
 from tensorferry.tensors.dtypes import Array
 
 _LEAST_BYTES = 1 << 20  # Of a stripe. A smaller one saves less than its thread costs.
 _MOST_BYTES = 32 << 20  # So that a large copy holds up no other for long.
 
 
-def cut(moves: list[Move], streams: int) -> list[list[Move]]:
-    """Stripes of one size: as many for each stream, or fewer than streams if they are small."""
+Stripe = list[Move | Gather]
+
+
+def cut(moves: Stripe, streams: int) -> list[Stripe]:
+    """Stripes of one size: as many for each stream, or fewer than streams if they are small.
+
+    A Gather is not cut, and is a stripe of its own.
+    """
     total = sum(move[0] for move in moves)
     turns = -(-total // (streams * _MOST_BYTES))
     size = -(-total // max(1, min(turns * streams, total // _LEAST_BYTES)))
-    stripes: list[list[Move]] = []
+    stripes: list[Stripe] = [[move] for move in moves if isinstance(move, Gather)]
     room = 0
-    for nbytes, theirs, ours in moves:
+    for nbytes, theirs, ours in (move for move in moves if not isinstance(move, Gather)):
         done = 0
         while done < nbytes:
             if not room:
@@ -37,7 +43,7 @@ def cut(moves: list[Move], streams: int) -> list[list[Move]]:
 @dataclass(eq=False)
 class _Copy:
     memory: Array
-    unstarted: list[list[Move]]
+    unstarted: list[Stripe]
     then: Callable[[TensorferryError | None], None]
     running: int = 0  # Streams that may write to its memory.
     error: TensorferryError | None = None
@@ -53,7 +59,7 @@ class Stripes:
         self._error: TensorferryError | None = None
 
     def copy(
-        self, memory: Array, moves: list[Move], then: Callable[[TensorferryError | None], None]
+        self, memory: Array, moves: Stripe, then: Callable[[TensorferryError | None], None]
     ) -> None:
         """`then` is called once nothing writes to the memory any more, even after a failure."""
         self._waiting.append(_Copy(memory, cut(moves, len(self._streams)), then))
@@ -77,10 +83,10 @@ class Stripes:
             except Exhausted as error:
                 self._finish(stream, copies, error)
 
-    def _next_read(self) -> tuple[list[_Copy], list[Move]]:
+    def _next_read(self) -> tuple[list[_Copy], Stripe]:
         """A stripe of the copy whose turn it is. Small copies that have had to wait go together."""
         copies: list[_Copy] = []
-        moves: list[Move] = []
+        moves: Stripe = []
         memory, room = self._waiting[0].memory, _LEAST_BYTES
         while room > 0 and self._waiting and self._waiting[0].memory is memory:
             copies.append(copy := self._waiting.popleft())
@@ -91,7 +97,7 @@ class Stripes:
                 self._waiting.append(copy)
         return copies, moves
 
-    def _read(self, stream: Downloads, copies: list[_Copy], moves: list[Move]) -> None:
+    def _read(self, stream: Downloads, copies: list[_Copy], moves: Stripe) -> None:
         failure = None
         try:
             stream.download_into(copies[0].memory, moves)
