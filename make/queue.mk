@@ -11,7 +11,7 @@ $(TQ_VENV)/.ready:
 	$(PYTHON) -m venv $(TQ_VENV)
 	$(TQ_VENV)/bin/python -m pip install --quiet torch==2.13.0
 	$(TQ_VENV)/bin/python -m pip install --quiet TransferQueue==0.1.11 ray==2.61.0 \
-		hypothesis pytest pytest-timeout
+		hypothesis pillow pytest pytest-timeout
 	touch $@
 
 $(TQ_VENV)/.test: $(TQ_VENV)/.ready $(BUILD_INPUTS)

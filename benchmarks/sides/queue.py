@@ -1,6 +1,7 @@
 """Each sample queue behind the same calls."""
 
 import itertools
+import threading
 
 import numpy as np
 
@@ -195,3 +196,29 @@ class KeyValueCalls(Side):
     def tidy(self, job):
         self.got = None
         self.tq.kv_clear("key", "large")
+
+
+class Probe:
+    """Another client, which puts, takes and acknowledges a row on the queue that is being saved."""
+
+    def __init__(self, address):
+        from tensorferry import Queue, Store
+
+        self.queue = Queue(Store(address), "train")
+
+    def begin(self):
+        self.longest, self.stop = 0, threading.Event()
+        self.thread = threading.Thread(target=self.run)
+        self.thread.start()
+
+    def run(self):
+        while not self.stop.wait(0.005):
+            put, [row] = timed(self.queue.put, {"probe": [0]})
+            take, batch = timed(self.queue.take, "update", ["probe"], size=1)
+            self.longest = max(self.longest, put, take, timed(batch.ack)[0])
+            check(batch.rows == [row])
+
+    def end(self):
+        self.stop.set()
+        self.thread.join()
+        return self.longest

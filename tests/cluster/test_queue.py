@@ -52,6 +52,10 @@ class Client:
     def rows(self):
         return self.queue.stats()["rows"]
 
+    def save(self, path):
+        self.queue.flush()
+        self.queue.save(path)
+
     def delete(self):
         self.queue.delete()
 
@@ -84,6 +88,25 @@ def test_fields_that_another_host_keeps_replacing_are_compacted(cluster, on_host
     assert client.call("rewrite") < 16 << 20
     home.delete()
     eventually(lambda: all(store.stats()["keys"] == 0 for store in cluster.stores))
+
+
+def test_a_checkpoint_moves_a_queue_to_another_node(cluster, on_host, tmp_path):
+    a, b, c = cluster.nodes
+    home, client = Queue(a.store, "saved", tasks=["update"]), on_host(c, Client)
+    client.call("open", "saved")
+    client.call("put", range(4))
+    client.call("save", path := str(tmp_path / "saved"))
+    with pytest.raises(ValueError, match="'saved' exists"):
+        Queue.restore(b.store, "saved", path)
+    home.delete()
+    eventually(lambda: all(store.stats()["keys"] == 0 for store in cluster.stores))
+    home = Queue.restore(b.store, "moved", path)
+    client.call("open", "moved")
+    assert (client.call("hold", "update", 4), [*b.store.stats()["queues"]]) == (
+        [0, 1, 2, 3],
+        ["moved"],
+    )
+    home.delete()
 
 
 def test_a_queue_outlives_the_directory_and_returns_with_its_node(cluster, on_host):

@@ -1,14 +1,19 @@
 """Through the real TransferQueue, on a real Ray. Run `make test-transfer-queue`."""
 
 import contextlib
-import json
+import pathlib
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from tensorferry import Store
+from tensorferry import Corrupt, Store, StoreFull
+from tensorferry.store.client import run_on
+from tests.support import ROOT
 
+FIXTURE = pathlib.Path(__file__).parent / "fixtures/cells-1.values"
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(300)]
 
 
@@ -118,7 +123,103 @@ def test_large_rows_are_private_and_other_objects_are_refused(ray):
             tq.kv_batch_put(["j"], "train", TensorDict({"y": NonTensorStack({1})}, batch_size=1))
 
 
-def test_loading_a_checkpoint_is_refused_and_changes_nothing(ray, tmp_path):
+def from_verl():
+    """Each kind of cell that verl's rollouts, datasets and processors make."""
+    import torch
+    from PIL import Image
+    from tensordict import NonTensorStack, TensorDict
+
+    images = [Image.new("RGB", (4, 3), (n, 2, 3)) for n in range(2)]
+    positions = torch.arange(20).reshape(4, 5), torch.tensor([0, 2, 5])
+    chat = [{"role": "user", "content": [{"type": "image", "image": images[0]}, {"text": "é"}]}]
+    inputs = {"pixel_values": torch.ones(6, 8), "image_grid_thw": torch.tensor([[1, 2, 3]])}
+    fields = {
+        "position_ids": torch.nested.nested_tensor_from_jagged(*positions, jagged_dim=2),
+        "uid": NonTensorStack(*np.array(["a", "bc"])),
+        "raw_prompt": NonTensorStack(chat, np.array(chat, object)),
+        "multi_modal_data": NonTensorStack({"image": images}, {"video": [np.ones((2, 3), "u1")]}),
+        "multi_modal_inputs": NonTensorStack(inputs, {}),
+        "extra_info": NonTensorStack({"index": np.int64(3), "tags": np.array(["x"])}, None),
+        "nested": TensorDict({"mask": torch.eye(2)}, batch_size=[2]),
+    }
+    return TensorDict(fields, batch_size=2)
+
+
+def test_it_gives_back_what_its_own_backend_does_for_verls_cells(ray):
+    import transfer_queue as tq
+    from tensordict import NonTensorData, TensorDict
+
+    from tensorferry.queue.columns import as_columns
+    from tests.tensors.test_classes import described
+
+    def round_trip():
+        tq.kv_batch_put(["a", "b"], "train", from_verl())
+        got = tq.kv_batch_get(["a", "b"], "train")
+        got["multi_modal_data"][1]["video"][0][0] = 1  # It is writable.
+        return {field: described(list(cells)) for field, cells in as_columns(got).items()}
+
+    tq.init()
+    try:
+        theirs = round_trip()
+    finally:
+        tq.close()
+    with started(capacity="64MiB"):
+        assert round_trip() == theirs
+        shared = TensorDict({"source": NonTensorData("ab", batch_size=[2])}, batch_size=2)
+        tq.kv_batch_put(["c", "d"], "train", shared)
+        assert list(tq.kv_batch_get(["c", "d"], "train")["source"]) == ["ab", "ab"]
+
+
+RUN = """
+import sys
+import ray
+from tests.engines.test_transfer_queue import rollouts, started
+
+ray.init("local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+with started(capacity="64MiB") as tq:
+    tq.kv_batch_put(["a", "b", "c"], "train", rollouts(), tags=[{"n": n} for n in range(3)])
+    tq.get_client().get_meta(["score"], 1, "train", task_name="update")
+    tq.save_checkpoint(sys.argv[1])
+ray.shutdown()
+"""
+
+
+def test_a_checkpoint_loads_after_a_restart_of_everything(ray, tmp_path):
+    import torch
+
+    @ray.remote(max_calls=1)  # A reused worker would keep an earlier test's controller.
+    def load_in_a_worker(path):
+        import transfer_queue as tq
+
+        tq.init()
+        tq.load_checkpoint(path)
+
+    command = [sys.executable, "-c", RUN, tmp_path / "saved"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=200)
+    with Store(capacity="64MiB") as store, started(address=store.address) as tq:
+        tq.kv_put("other", "train", {"x": torch.ones(3)})  # It takes the index that "a" had.
+        ray.get(load_in_a_worker.remote(tmp_path / "saved"), timeout=200)
+        assert tq.kv_list("train")["train"] == {key: {"n": n} for n, key in enumerate("abc")}
+        assert_same(tq.kv_batch_get(["a", "b", "c"], "train"), rollouts())
+        meta = tq.get_client().get_meta(["score"], 2, "train", task_name="update")
+        assert tq.get_client().get_data(meta)["score"].tolist() == [1.5, 2.5]
+        assert len(store.keys("transfer_queue/")) == 18
+
+
+def test_format_1_still_loads_and_a_store_too_small_for_it_keeps_no_cell(ray):
+    from tensorferry.integrations.transfer_queue import _load
+
+    with Store(capacity="4MiB") as store:
+        run_on(store, _load, "job/", str(FIXTURE))
+        assert (store["job/0@text"], store["job/1@x"].tolist()) == ("é", list(range(1000)))
+    with Store(capacity="4KiB") as store:
+        store["job/0@old"] = 1
+        with pytest.raises(StoreFull):
+            run_on(store, _load, "job/", str(FIXTURE))
+        assert store.keys() == []
+
+
+def test_a_checkpoint_without_sound_values_is_refused_and_changes_nothing(ray, tmp_path):
     import torch
 
     @ray.remote(max_calls=1)  # A reused worker would keep an earlier test's controller.
@@ -137,12 +238,15 @@ def test_loading_a_checkpoint_is_refused_and_changes_nothing(ray, tmp_path):
         tq.save_checkpoint(tmp_path / "controller", include_storage=False)
         tq.kv_clear("a", "train")
         tq.kv_put("b", "train", {"x": torch.ones(3)})  # It takes the index that "a" had.
-        for name in ("whole", "controller"):
-            with refused():
-                tq.load_checkpoint(tmp_path / name)
         with refused():
-            ray.get(load_in_a_worker.remote(tmp_path / "whole"), timeout=200)
-        (tmp_path / "whole/metadata.json").write_text(json.dumps({"storage_saved": True}))
+            tq.load_checkpoint(tmp_path / "controller")
+        with refused():
+            ray.get(load_in_a_worker.remote(tmp_path / "controller"), timeout=200)
+        values = tmp_path / "whole/tensorferry.values"
+        values.write_bytes(values.read_bytes()[:-1])
+        with pytest.raises(Corrupt, match="cut short"):
+            tq.load_checkpoint(tmp_path / "whole")
+        values.unlink()
         with refused():  # As one that another backend saved.
             tq.load_checkpoint(tmp_path / "whole")
         assert list(tq.kv_list("train")["train"]) == ["b"]

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import msgspec
 import numpy as np
 
 from tensorferry.net.reactor import Reactor
@@ -45,10 +46,17 @@ def seeds():
     failed += [queues.Retry(8, *QUEUE, [0]), queues.Locate(9, *QUEUE, [0], ("f",))]
     failed += [queues.Drop(10, *QUEUE, [1]), queues.Describe(11, *QUEUE), store.Stats(12)]
     moved = [queues.Claim(6, 0, 5, 0), queues.Abandon(6, 0), queues.Destroy(7, *QUEUE)]
+    state = msgspec.msgpack.encode(["r", ["t"], 2, None, None, 2, 1, False, 3, 5, 0, 0, [[8, 1]]])
+    runs = msgspec.msgpack.encode([[0, [{"f": [0, 0, 1]}, 1, 0, None, [0, 7, 2], False, 4], [[1]]]])
+    saved = [queues.Save(6, *QUEUE), queues.DropOlder(7, *QUEUE, 4), queues.ReadRows(8, *QUEUE, 6)]
+    saved += [queues.Restore(9, "r", state), queues.RestoreRows(10, 9, runs, {0: 64})]
+    saved += [queues.Open(11, "r", queues.Settings(("t",)), 9), queues.Abandon(6)]
+    budgeted = queues.BatchSpec("t", ("f",), 2, False, 2, 1, "f", False, 1, 3)
+    saved.append(queues.Take(12, "r", "uid", budgeted, queues.Requester(0, 1), 0.0))
     return [
         script([*ATTACH, *values, *looks, *ends], [Read([Pieces(zero, zero, zero, (), 64)])]),
         script([*ATTACH, *reserved, store.Commit(2, None, False)], [], [store.Upload(2)]),
-        *(script([*ATTACH, *rows, *rest]) for rest in (more, failed, moved)),
+        *(script([*ATTACH, *rows, *rest]) for rest in (more, failed, moved, saved)),
     ]
 
 

@@ -17,6 +17,7 @@ from tensorferry import (
     StoreFull,
     Unavailable,
 )
+from tests.queue.test_checkpoint import check, fill
 from tests.queue.workers import depth_and_in_flight, payload, take
 from tests.support import eventually
 
@@ -166,6 +167,60 @@ def test_what_a_failed_flush_missed_is_saved_by_a_clean_stop(tmp_path, embedded)
             store.flush()
     queue = Queue(embedded(dir=tmp_path), "q")
     assert take(queue, 64)["x"] == [0, 1]
+
+
+@pytest.mark.parametrize("transport", ["shm"])
+def test_versions_and_their_bound_survive_a_kill_after_the_queues_flush(restartable):
+    store, restart = restartable
+    queue, _held = fill(store)
+    queue.flush()
+    restart()
+    restart()
+    check(queue)
+
+
+def test_a_folder_with_versions_still_opens(tmp_path, embedded):
+    shutil.copytree(FIXTURE.parent / "versions", tmp_path / "d")
+    check(Queue(embedded(dir=tmp_path / "d"), "train"))
+
+
+def test_flush_every_bounds_what_a_kill_loses_and_idles_without_writing(serve, closing, tmp_path):
+    node = serve("--dir", tmp_path, "--flush-every", 0.05)
+    store = closing(Store(node.address))
+
+    def two_more_flushes():
+        before = store.stats()["flushes"]
+        eventually(lambda: store.stats()["flushes"] >= before + 2, 30)
+        return [file.stat().st_mtime_ns for file in sorted(tmp_path.glob("catalogue*"))]
+
+    rows = Queue(store, "q", tasks=["t"]).put({"x": ["kept"]})
+    assert two_more_flushes() == two_more_flushes()
+    node.kill()
+    node.wait(30)
+    assert Queue(closing(Store(dir=tmp_path)), "q").get(rows, ["x"]) == {"x": ["kept"]}
+
+
+def test_periodic_flushes_go_on_after_one_fails(tmp_path, capfd):
+    with Store(dir=tmp_path, disk_capacity="1MiB", flush_every=0.02) as store:
+        store.set("too large", np.ones(1 << 20))
+        eventually(lambda: store.stats()["failed_flushes"] >= 3, 30)
+        flushes = store.stats()["flushes"]
+        del store["too large"]
+        eventually(lambda: store.stats()["flushes"] > flushes, 30)
+    assert capfd.readouterr().err.count("Cannot flush") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"flush_every": 5}, "flush_every needs a dir"),
+        ({"flush_every": 0, "dir": "unused"}, "more than 0"),
+        ({"flush_every": 5, "address": "127.0.0.1:1"}, "for a new node"),
+    ],
+)
+def test_flush_every_is_refused_where_it_would_do_nothing(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        Store(**options)
 
 
 def test_format_1_still_opens(tmp_path, embedded):

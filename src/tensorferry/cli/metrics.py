@@ -29,6 +29,8 @@ _COUNTERS = {
     "writes": "Values written.",
     "written_bytes": "Bytes of the values written.",
     "evictions": "Cache values dropped to make room.",
+    "flushes": "Flushes of the disk tier, asked for or periodic.",
+    "failed_flushes": "Flushes that failed.",
 }
 _CLUSTER_COUNTERS = {
     "round_trips": "Round trips to the directory for clients' calls.",
@@ -40,12 +42,27 @@ _QUEUE_GAUGES = {
     "bytes": ("bytes", "What those rows' fields take."),
     "set_aside": ("set_aside_rows", "Rows that are set aside."),
     "waiting_puts": ("waiting_puts", "Puts that wait for room."),
+    "min_version": ("min_version", "Rows of earlier versions are dropped."),
+    "max_version": ("max_version", "The newest version that rows were put with."),
+}
+_QUEUE_COUNTERS = {
+    "dropped": ("dropped_rows", "Rows that were dropped by their ids."),
+    "dropped_stale": ("dropped_stale_rows", "Rows that were dropped for their version."),
 }
 _TASK_GAUGES = {
     "depth": ("depth_rows", "Rows that wait for the task, ready or not."),
     "in_flight": ("in_flight_rows", "Rows that the task has taken and not acknowledged."),
     "oldest_wait": ("oldest_wait_seconds", "The age of the oldest row that waits for the task."),
     "waiting_takes": ("waiting_takes", "Takes that wait for rows."),
+    "last_age": (
+        "last_age_versions",
+        "How far the latest step's oldest row was behind the newest.",
+    ),
+}
+_TASK_COUNTERS = {
+    "taken": ("taken_rows", "Rows that the task has taken."),
+    "taken_age": ("taken_age_versions", "How far those were behind the newest version, in all."),
+    "taken_wait": ("taken_wait_seconds", "How long those had been in the queue, in all."),
 }
 
 
@@ -70,14 +87,17 @@ class _StatsCollector(Collector):
             (name,): queue for name, queue in stats["queues"].items()
         }
         tasks = {(*q, name): task for q in queues for name, task in queues[q]["tasks"].items()}
-        for gauges, labels, series in [
-            (_QUEUE_GAUGES, ["queue"], queues),
-            (_TASK_GAUGES, ["queue", "task"], tasks),
+        for kind, figures, labels, series in [
+            (GaugeMetricFamily, _QUEUE_GAUGES, ["queue"], queues),
+            (CounterMetricFamily, _QUEUE_COUNTERS, ["queue"], queues),
+            (GaugeMetricFamily, _TASK_GAUGES, ["queue", "task"], tasks),
+            (CounterMetricFamily, _TASK_COUNTERS, ["queue", "task"], tasks),
         ]:
-            for stat, (name, meaning) in gauges.items() if series else ():
-                family = GaugeMetricFamily(f"tensorferry_queue_{name}", meaning, labels=labels)
+            for stat, (name, meaning) in figures.items() if series else ():
+                family = kind(f"tensorferry_queue_{name}", meaning, labels=labels)
                 for values, each in series.items():
-                    family.add_metric(values, each[stat])
+                    if each[stat] is not None:
+                        family.add_metric(values, each[stat])
                 yield family
 
 

@@ -12,6 +12,7 @@ from tensorferry.errors import TensorferryError
 from tensorferry.net import address as addresses
 from tensorferry.net.auth import Token
 from tensorferry.node.daemon import Node, StopRequest, leave
+from tensorferry.store.embedded import check_flush_every
 from tensorferry.store.protocol import check_sizes
 
 _DIRECTORY = "TENSORFERRY_DIRECTORY"
@@ -30,6 +31,9 @@ def serve(
     disk_capacity: Annotated[
         str | None, typer.Option(help="The most that the disk tier may hold.")
     ] = None,
+    flush_every: Annotated[
+        float | None, typer.Option(help="Seconds between flushes to --dir, which a kill may lose.")
+    ] = None,
     directory: Annotated[
         str | None,
         typer.Option(help=f"valkey://HOST:PORT, to join the cluster there. ${_DIRECTORY} if none."),
@@ -47,9 +51,18 @@ def serve(
     memory, limit = check_sizes(capacity, dir, disk_capacity)
     assert memory is not None
     folder = None if dir is None else path("--dir", dir)
+    every = check_flush_every("--flush-every", flush_every, dir)
     stop_request = StopRequest()
     node = Node(
-        Token(), listen, advertise, memory, folder, limit, allocate_now=True, directory=directory
+        Token(),
+        listen,
+        advertise,
+        memory,
+        folder,
+        limit,
+        allocate_now=True,
+        directory=directory,
+        flush_every=every,
     )
     try:
         try:

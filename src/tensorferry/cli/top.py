@@ -83,12 +83,22 @@ def cluster_lines(cluster: dict[str, Any]) -> list[str]:
 
 
 def _queue_lines(name: str, queue: dict[str, Any]) -> list[str]:
+    facts = [
+        f"{queue['rows']:,} rows",
+        decimal(queue["bytes"]),
+        f"{queue['set_aside']:,} set aside",
+    ]
+    facts.append(f"{queue['dropped']:,} dropped")
+    if (minimum := queue["min_version"]) is not None:
+        facts.append(f"{queue['dropped_stale']:,} dropped as older than {minimum}")
     return [
-        f"queue   {printable(name)}: {queue['rows']:,} rows, {decimal(queue['bytes'])}, "
-        f"{queue['set_aside']:,} set aside{', finished' if queue['finished'] else ''}",
-        f"{'depth':>12}{'in flight':>12}{'oldest wait':>14}  task",
+        f"queue   {printable(name)}: {', '.join(facts)}{', finished' if queue['finished'] else ''}",
+        f"{'depth':>12}{'in flight':>12}{'taken':>14}{'last age':>10}{'mean age':>10}"
+        f"{'oldest wait':>14}  task",
         *(
-            f"{t['depth']:>12,}{t['in_flight']:>12,}{t['oldest_wait']:>12,.1f} s  {printable(task)}"
+            f"{t['depth']:>12,}{t['in_flight']:>12,}{t['taken']:>14,}{t['last_age']:>10,}"
+            f"{t['taken_age'] / max(1, t['taken']):>10,.1f}{t['oldest_wait']:>12,.1f} s  "
+            f"{printable(task)}"
             for task, t in queue["tasks"].items()
         ),
     ]

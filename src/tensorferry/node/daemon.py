@@ -140,6 +140,7 @@ class Node:
         *,
         allocate_now: bool,
         directory: str | None = None,
+        flush_every: float | None = None,
     ) -> None:
         _raise_descriptor_limit()
         server = Server(directory) if directory is not None else None
@@ -156,6 +157,8 @@ class Node:
             arena = self._contents.arena
             if allocate_now:
                 arena.grow(capacity)
+            if flush_every and self._contents.tier:
+                self._contents.tier.flush_every(flush_every)
             self._listener = Listener(self._reactor, token, listen, advertise, self._welcome)
             arena.index.come_alive()
         self.address = self._listener.address

@@ -31,6 +31,7 @@ def run_embedded() -> NoReturn:
             start.disk_capacity,
             allocate_now=start.directory is not None,
             directory=start.directory,
+            flush_every=start.flush_every,
         )
         node.join()
         owner.send(Started(node.address))

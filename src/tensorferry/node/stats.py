@@ -42,7 +42,10 @@ class StatsService(Service):
             )
         reads, read_bytes = self._pins.reads()
         writes, written_bytes = self._store.written()
+        tier = self._contents.tier
         return self._contents.stats() | {
+            "flushes": tier.flushes if tier else 0,
+            "failed_flushes": tier.failed_flushes if tier else 0,
             "pinned": sum(pinned.values()),
             "reads": self._lender.reads + reads,
             "read_bytes": self._lender.read_bytes + read_bytes,

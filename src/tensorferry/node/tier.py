@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import time
 from collections.abc import Callable, Iterable
 
 from tensorferry import _native
@@ -53,7 +54,8 @@ class Tier:
         self._reloaded: list[int] = []  # Lent until the job's request has been tried again.
         self._tidy_timer: int | None = None
         self._tidy_is_queued = False
-        self.evictions = 0
+        self.evictions = self.flushes = self.failed_flushes = 0
+        self._is_closed = False
         self._jobs: queue.SimpleQueue[tuple[Callable[[], None], _Then]] = queue.SimpleQueue()
         reactor.spawn("disk", self._run)
 
@@ -77,11 +79,37 @@ class Tier:
     def flush(self) -> None:
         try:
             self.committer.flush()
+            self.flushes += 1
+        except Exception:
+            self.failed_flushes += 1
+            raise
         finally:
             with self._lock:
                 self._plan_tidy()  # For values that were replaced while it wrote them.
 
+    def flush_every(self, seconds: float) -> None:
+        """From the start of one flush to that of the next. One with no changes writes nothing."""
+        last_failed = False
+
+        def begin() -> None:
+            due = time.monotonic() + seconds
+            self.submit(flush, lambda error: end(error, due))
+
+        def flush() -> None:
+            if not self._is_closed:
+                self.flush()
+
+        def end(error: Exception | None, due: float) -> None:
+            nonlocal last_failed
+            if error and not last_failed:
+                log.warning("Cannot flush, so a kill would now lose more than usual: %s", error)
+            last_failed = error is not None
+            self._reactor.call_later(max(0, due - time.monotonic()), begin)
+
+        self._reactor.call_later(seconds, begin)
+
     def close(self) -> None:
+        self._is_closed = True
         self.committer.close()
 
     def spill(self, nbytes: int) -> None:

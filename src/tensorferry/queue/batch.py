@@ -1,25 +1,21 @@
 """`Batch`: the rows that one take gave, which stay in flight until they are settled."""
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, KeysView
 from typing import Any
 
-import numpy as np
-
+from tensorferry.arguments import integer
 from tensorferry.errors import Aborted, Missing, TensorferryError
 from tensorferry.lifetime import Origin
 from tensorferry.queue import calls
 from tensorferry.queue.calls import Handle, Taken
 from tensorferry.queue.checks import check_rows
 from tensorferry.queue.opened import OpenedQueue, opened_queues
+from tensorferry.queue.padding import pad
 from tensorferry.queue.protocol import Label
 from tensorferry.store.client import Store
 from tensorferry.store.steps import Steps, run, run_async
-from tensorferry.tensors.aligned import aligned_empty
-from tensorferry.tensors.bits import to_numpy
-from tensorferry.tensors.frameworks import framework_of, from_numpy
 
 
 class _Rows:
@@ -41,6 +37,11 @@ class _Rows:
         """Each row's group id, or None."""
         return self._look().groups
 
+    @property
+    def versions(self) -> list[int | None]:
+        """Each row's version, or None."""
+        return self._look().versions
+
     def __getitem__(self, field: str) -> list[Any]:
         if field not in (columns := self._look().columns):
             raise Missing(f"This batch has no field {field!r}, only {list(columns)}.")
@@ -60,34 +61,14 @@ class _Rows:
         """It does not count as a look at the batch."""
         return f"<Batch of {len(self._taken.rows)} rows: {list(self._taken.columns)}>"
 
-    def pad(self, field: str, *, value: float = 0, left: bool = False) -> tuple[Any, Any]:
-        """A ragged field as one new tensor, [rows, longest, ...], and each row's length."""
-        rows = self[field]
-        forms = {
-            (framework_of(row), row.dtype, tuple(row.shape[1:]))
-            if framework_of(row) and len(row.shape)
-            else None
-            for row in rows
-        }
-        if len(forms) != 1 or not (form := forms.pop()):
-            raise ValueError(
-                f"To be padded, field {field!r} needs one or more tensors that differ only in the "
-                "length of their first axis."
-            )
-        framework, lengths = str(form[0]), [len(row) for row in rows]
-        shape = len(rows), max(lengths), *form[2]
-        if framework == "torch":
-            padded = rows[0].new_full(shape, value)
-        else:
-            rows = list(map(to_numpy, rows))
-            padded = aligned_empty(shape, rows[0].dtype)
-            padded[...] = value
-        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
-            start = shape[1] - length if left else 0
-            padded[number, start : start + length] = row
-        if framework == "torch":
-            return padded, sys.modules["torch"].tensor(lengths, device=padded.device)
-        return from_numpy(padded, framework), from_numpy(np.array(lengths, np.int64), framework)
+    def pad(
+        self, field: str, *, value: float = 0, left: bool = False, axis: int = 0
+    ) -> tuple[Any, Any]:
+        """A field as one new tensor, and each row's length along its ragged `axis`.
+
+        The tensor's first axis is the rows, so by default it is [rows, longest, ...].
+        """
+        return pad(field, self[field], value, left, integer("axis", axis, -64, 63))
 
     def _look(self) -> Taken:
         self._seen = True

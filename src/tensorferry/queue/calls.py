@@ -14,7 +14,13 @@ import msgspec
 from tensorferry.arguments import seconds
 from tensorferry.errors import Corrupt, Missing, PeerLost, StoreFull
 from tensorferry.queue import packs, protocol
-from tensorferry.queue.checks import check_distinct, check_groups, check_names, check_rows
+from tensorferry.queue.checks import (
+    check_distinct,
+    check_groups,
+    check_names,
+    check_rows,
+    check_version,
+)
 from tensorferry.queue.columns import as_columns
 from tensorferry.queue.protocol import MAX_FIELDS, BatchSpec, Label, Places, Requester, pack_key
 from tensorferry.queue.repacking import repack
@@ -47,12 +53,15 @@ class Taken(NamedTuple):
     number: int
     rows: list[int]
     groups: list[Label]
+    versions: list[int | None]
     columns: dict[str, list[Any]]
 
 
-def open_queue(session: Session, name: str, settings: protocol.Settings) -> Steps[Handle | str]:
+def open_queue(
+    session: Session, name: str, settings: protocol.Settings, restore: int | None = None
+) -> Steps[Handle | str]:
     """The queue, or else the address of the node to ask for it."""
-    reply = yield protocol.Open(next_id(), name, settings)
+    reply = yield protocol.Open(next_id(), name, settings, restore)
     return reply.stats.get("home") or Handle(name, reply.keys[0], tuple(reply.keys[1:]))
 
 
@@ -63,13 +72,14 @@ def put(
     *,
     rows: Iterable[int] | None = None,
     groups: Iterable[int | str] | None = None,
+    version: int | None = None,
     timeout: float | None = None,
 ) -> Steps[list[int]]:
     """Add rows, or with `rows`, add or replace fields of those. Returns the rows' ids.
 
     `columns` is a dict or a TensorDict. A column is a list with a store value for each row, or one
-    stacked tensor. `groups` has each new row's group id. Only new rows wait for room. All of it is
-    written, or none.
+    stacked tensor. `groups` has each new row's group id. `version` is that of the weights which
+    made these rows. Only new rows wait for room. All of it is written, or none.
     """
     columns = as_columns(columns)
     if rows is not None and groups is not None:
@@ -77,6 +87,7 @@ def put(
     fields, timeout = check_names("the columns", columns, MAX_FIELDS), seconds("timeout", timeout)
     ids = None if rows is None else check_rows(rows)
     labels = None if groups is None else check_groups(groups)
+    version = None if version is None else check_version(version)
     check_distinct("rows", ids or ())
     count = _count(columns, rows=ids, groups=labels)
     packed = [packs.pack(*each) for each in zip(fields, columns.values(), strict=True)]
@@ -97,11 +108,11 @@ def put(
         yield from _write(session, queue, keys, values, deadline)
         described = [column for column, _ in packed]
         [first] = (
-            yield protocol.Append(number, queue.name, queue.uid, described, ids, labels)
+            yield protocol.Append(number, queue.name, queue.uid, described, ids, labels, version)
         ).numbers
         return list(range(first, first + count)) if ids is None else ids
 
-    return _abandoning(protocol.Abandon(number), steps())
+    return abandoning(protocol.Abandon(number), steps())
 
 
 def _count(columns: Mapping[str, Any], **others: Sequence[object] | None) -> int:
@@ -134,7 +145,7 @@ def _write(
         yield from store.fetch(session, [pack_key(queue.uid, -1)], min(left, 0.02), False)
 
 
-def _abandoning(abandon: protocol.Abandon, steps: Steps[_T]) -> Steps[_T]:
+def abandoning(abandon: protocol.Abandon, steps: Steps[_T]) -> Steps[_T]:
     try:
         return (yield from steps)
     except BaseException as error:
@@ -167,9 +178,9 @@ def take(
             raise _damaged(queue, error) from None
         if copy:
             yield protocol.Copied(number, requester.holder)
-        return Taken(requester.holder, number, places.rows, places.groups, columns)
+        return Taken(requester.holder, number, places.rows, places.groups, places.versions, columns)
 
-    return _abandoning(protocol.Abandon(number, requester.holder), steps())
+    return abandoning(protocol.Abandon(number, requester.holder), steps())
 
 
 def _unreadable(session: Session, queue: Handle, places: Places) -> Steps[list[int]]:
@@ -269,6 +280,24 @@ def claim(session: Session, taken: Taken, holder: int) -> Steps[Taken]:
 def drop(session: Session, queue: Handle, rows: Iterable[int]) -> Steps[None]:
     """Free these rows, for every task. Later writes to them are ignored."""
     yield protocol.Drop(next_id(), queue.name, queue.uid, check_rows(rows))
+
+
+def drop_older(session: Session, queue: Handle, version: int) -> Steps[int]:
+    """Drop the rows of earlier versions, with their groups, now and whenever more come.
+
+    Returns how many went. Rows in flight go only once their batch has been settled.
+    """
+    version, count, has_more = check_version(version), 0, True
+    while has_more:
+        reply = yield protocol.DropOlder(next_id(), queue.name, queue.uid, version)
+        count, has_more = count + reply.numbers[0], reply.numbers[1]
+    return count
+
+
+def flush(session: Session, queue: Handle) -> Steps[None]:
+    """Flush the store of the queue's own node. Without a disk tier it does nothing."""
+    yield from store.flush(session)
+    yield from stats(session, queue)  # Raises if a restart has lost the queue.
 
 
 def failed(session: Session, queue: Handle) -> Steps[list[int]]:

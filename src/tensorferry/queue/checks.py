@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tensorferry.arguments import integer
 from tensorferry.queue.protocol import MAX_NAME_BYTES, MAX_ROWS
 
 
@@ -30,6 +31,10 @@ def check_distinct(what: str, items: Sequence[object]) -> None:
 
 def check_rows(rows: Iterable[int]) -> list[int]:
     return _integers("row id", _listed("rows", rows, MAX_ROWS))
+
+
+def check_version(version: int) -> int:
+    return integer("version", version, -(1 << 63), (1 << 63) - 1)
 
 
 def check_groups(groups: Iterable[int | str]) -> list[int | str]:

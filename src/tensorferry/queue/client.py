@@ -1,18 +1,19 @@
 """`Queue` and `queue.aio`: the same calls, blocking or as coroutines."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensorferry import arguments
 from tensorferry.lifetime import Closing
-from tensorferry.queue import calls, protocol
+from tensorferry.queue import calls, checkpoint, protocol
 from tensorferry.queue.batch import AsyncBatch, Batch
 from tensorferry.queue.calls import Handle
 from tensorferry.queue.checks import check_name, check_names
 from tensorferry.queue.loader import Batches, Taker, batches_async
 from tensorferry.queue.opened import OpenedQueue, find
 from tensorferry.queue.sampler import Sampler
-from tensorferry.store.client import Store
+from tensorferry.store.client import Store, run_on
 from tensorferry.store.session import Session
 from tensorferry.store.steps import Steps, documented, run, run_async
 
@@ -57,9 +58,7 @@ class Queue(Closing):
         max_bytes: float | str | None = None,
         max_tries: int | None = None,
     ) -> None:
-        if not isinstance(store, Store):
-            raise TypeError(f"Expected a Store, not {type(store).__name__}.")
-        self.name = check_name("A queue's name", name)
+        self.name = _checked_name(store, name)
         names = None if tasks is None else check_names("tasks", tasks, protocol.MAX_TASKS)
         if names == ():
             raise ValueError("A queue needs at least one task.")
@@ -72,15 +71,24 @@ class Queue(Closing):
         )
         self._opened = OpenedQueue(store, *find(store, self.name, settings))
 
+    @classmethod
+    def restore(cls, store: Store, name: str, path: str | os.PathLike[str]) -> "Queue":
+        """A new queue with the rows that `save` wrote, under the same ids. All of it, or none."""
+        run_on(store, checkpoint.restore, _checked_name(store, name), arguments.path("path", path))
+        return cls(store, name)
+
     def __repr__(self) -> str:
         return repr(self._opened)
 
     put = _blocking(calls.put)
     get = _blocking(calls.get)
     drop = _blocking(calls.drop)
+    drop_older = _blocking(calls.drop_older)
     failed = _blocking(calls.failed)
     retry = _blocking(calls.retry)
     finish = _blocking(calls.finish)
+    flush = _blocking(calls.flush)
+    save = _blocking(checkpoint.save)
     delete = _blocking(calls.delete)
     stats = _blocking(calls.stats)
 
@@ -90,12 +98,16 @@ class Queue(Closing):
         fields: Iterable[str],
         *,
         size: int = 64,
+        at_least: int | None = None,
         timeout: float | None = None,
         sampler: Sampler | None = None,
         framework: str | None = None,
     ) -> Batch:
-        """The task's next `size` rows that have these fields; else Timeout, or Finished."""
-        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
+        """The task's next `size` rows that have these fields; else Timeout, or Finished.
+
+        With `at_least`, it waits only for that many, and takes those that are ready, up to `size`.
+        """
+        taker = Taker(self._opened, task, fields, size, at_least, timeout, sampler, framework)
         return run(None, taker.take(Batch))
 
     def batches(
@@ -104,6 +116,7 @@ class Queue(Closing):
         fields: Iterable[str],
         *,
         size: int = 64,
+        at_least: int | None = None,
         ack: bool = True,
         timeout: float | None = None,
         sampler: Sampler | None = None,
@@ -113,7 +126,9 @@ class Queue(Closing):
 
         It is a torch IterableDataset. With DataLoader workers, the trainer calls `batch.ack()`.
         """
-        return Batches(Taker(self._opened, task, fields, size, timeout, sampler, framework), ack)
+        return Batches(
+            Taker(self._opened, task, fields, size, at_least, timeout, sampler, framework), ack
+        )
 
     @property
     def aio(self) -> "AsyncQueue":
@@ -123,6 +138,12 @@ class Queue(Closing):
     def close(self) -> None:
         """Return the batches that this object holds. The queue and its rows stay."""
         self._opened.close()
+
+
+def _checked_name(store: Store, name: str) -> str:
+    if not isinstance(store, Store):
+        raise TypeError(f"Expected a Store, not {type(store).__name__}.")
+    return check_name("A queue's name", name)
 
 
 def _positive(name: str, value: int | None, limit: int) -> int | None:
@@ -141,9 +162,12 @@ class AsyncQueue:
     put = _awaitable(calls.put)
     get = _awaitable(calls.get)
     drop = _awaitable(calls.drop)
+    drop_older = _awaitable(calls.drop_older)
     failed = _awaitable(calls.failed)
     retry = _awaitable(calls.retry)
     finish = _awaitable(calls.finish)
+    flush = _awaitable(calls.flush)
+    save = _awaitable(checkpoint.save)
     delete = _awaitable(calls.delete)
     stats = _awaitable(calls.stats)
 
@@ -153,12 +177,13 @@ class AsyncQueue:
         fields: Iterable[str],
         *,
         size: int = 64,
+        at_least: int | None = None,
         timeout: float | None = None,
         sampler: Sampler | None = None,
         framework: str | None = None,
     ) -> AsyncBatch:
         """As `Queue.take`. A call that is cancelled takes no rows."""
-        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
+        taker = Taker(self._opened, task, fields, size, at_least, timeout, sampler, framework)
         return await run_async(None, taker.take(AsyncBatch))
 
     def batches(
@@ -167,11 +192,12 @@ class AsyncQueue:
         fields: Iterable[str],
         *,
         size: int = 64,
+        at_least: int | None = None,
         ack: bool = True,
         timeout: float | None = None,
         sampler: Sampler | None = None,
         framework: str | None = None,
     ) -> AsyncIterator[AsyncBatch]:
         """As `Queue.batches`, with `async for`."""
-        taker = Taker(self._opened, task, fields, size, timeout, sampler, framework)
+        taker = Taker(self._opened, task, fields, size, at_least, timeout, sampler, framework)
         return batches_async(taker, ack)

@@ -31,6 +31,7 @@ class Taker:
         task: str,
         fields: Iterable[str],
         size: int,
+        at_least: int | None,
         timeout: float | None,
         sampler: Sampler | None,
         framework: str | None,
@@ -42,15 +43,18 @@ class Taker:
             raise ValueError(f"The queue has no task {task!r}, only {list(opened.handle.tasks)}.")
         self.opened, self.consumer, self._rank = opened, opened.consumer, how.dp_rank
         self._options = seconds("timeout", timeout), check_framework(framework)
+        size = integer("size", size, 1, MAX_ROWS)
         self.spec = BatchSpec(
             task,
             check_names("fields", fields, MAX_FIELDS),
-            integer("size", size, 1, MAX_ROWS),
+            size,
             how.groups,
             how.dp_size,
             how.replicas,
             how.balance_by,
             how.drop_last,
+            None if at_least is None else integer("at_least", at_least, 1, size),
+            how.budget,
         )
 
     def take(self, kind: type[_B], turn: tuple[str, int] | None = None) -> Steps[_B]:

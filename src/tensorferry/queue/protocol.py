@@ -38,6 +38,10 @@ def finished_text(task: str) -> str:
     return f"The queue is finished, and task {task!r} has no more rows to take."
 
 
+def name_is_taken(name: str) -> str:
+    return f"Queue {name!r} exists. Delete it first, or restore under another name."
+
+
 class Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Part of a message."""
 
@@ -62,6 +66,8 @@ class BatchSpec(Record, frozen=True):
     replicas: _Ranks = 1
     balance_by: _Name | None = None
     drop_last: bool = False
+    at_least: _Positive | None = None
+    budget: _Positive | None = None
 
     @property
     def consumers(self) -> int:
@@ -100,6 +106,7 @@ class Places(Record, frozen=True):
 
     rows: list[int]
     groups: list[Label]
+    versions: list[int | None]
     packs: list[list[int]]
     positions: list[list[int]]
 
@@ -108,10 +115,27 @@ class Open(Request, frozen=True):
     """Answered by the queue's uid, which no other has had, and its tasks.
 
     If it lives on another node of the cluster, the answer is that address, as `stats["home"]`.
+    With `restore`, the queue must not exist, and becomes what the Restore with that id has built.
     """
 
     name: _Name
     settings: Settings
+    restore: int | None = None
+
+
+class Restore(Request, frozen=True):
+    """Begins a queue from a saved state, out of sight until an Open. Answered as that is."""
+
+    name: _Name
+    state: bytes
+
+
+class RestoreRows(Request, frozen=True):
+    """Adds what a ReadRows gave to the Restore with this id. The client then writes the packs."""
+
+    restore: int
+    runs: bytes
+    packs: dict[_Count, _Positive]
 
 
 class Join(Request, frozen=True):
@@ -119,7 +143,7 @@ class Join(Request, frozen=True):
 
 
 class Abandon(Release, frozen=True):
-    """Undoes the Admit, or the holder's Take, that has this id."""
+    """Undoes the Admit, Save or Restore, or else the holder's Take, that has this id."""
 
     holder: int | None = None
 
@@ -168,6 +192,7 @@ class Append(OnQueue, frozen=True):
     columns: Annotated[list[Column], msgspec.Meta(min_length=1, max_length=MAX_FIELDS)]
     rows: _Rows | None
     groups: list[int | _Name] | None
+    version: int | None = None
 
 
 class Take(OnQueue, frozen=True):
@@ -190,6 +215,22 @@ class Locate(OnQueue, frozen=True):
 
 class Drop(OnQueue, frozen=True):
     rows: _Rows
+
+
+class DropOlder(OnQueue, frozen=True):
+    """Answered by how many rows it has dropped, and then 1 if another would drop more, or 0."""
+
+    version: int
+
+
+class Save(OnQueue, frozen=True):
+    """Answered by the queue's state. Its rows and packs stay as they are now, until Abandon."""
+
+
+class ReadRows(OnQueue, frozen=True):
+    """Answered by the next rows of the Save with this id, and each new pack's number and size."""
+
+    save: int
 
 
 class Retry(OnQueue, frozen=True):

@@ -13,7 +13,8 @@ class Sampler:
 
     `groups` takes whole groups only. With `dp_size`, one step is shared out among that many ranks,
     and each of a rank's `replicas`, which has a Queue of its own, gets the same rows. `balance_by`
-    names a field whose lengths are evened out over the ranks. `drop_last` skips a short last step.
+    names a field whose lengths are evened out over the ranks. `budget` limits each rank's total of
+    those lengths. `drop_last` skips a short last step.
     """
 
     groups: bool = False
@@ -21,6 +22,7 @@ class Sampler:
     dp_rank: int = 0
     replicas: int = 1
     balance_by: str | None = None
+    budget: int | None = None
     drop_last: bool = False
 
     def __post_init__(self) -> None:
@@ -34,3 +36,7 @@ class Sampler:
         )
         if self.balance_by is not None:
             vars(self).update(balance_by=check_name("balance_by", self.balance_by))
+        if self.budget is not None:
+            vars(self).update(budget=integer("budget", self.budget, 1, 1 << 62))
+            if self.balance_by is None:
+                raise ValueError("A budget needs balance_by, the field whose lengths it counts.")

@@ -14,7 +14,7 @@ from tensorferry.limits import naming_limits
 from tensorferry.net.address import check as check_address
 from tensorferry.net.auth import Token
 from tensorferry.store import calls
-from tensorferry.store.embedded import EmbeddedNode, Start
+from tensorferry.store.embedded import EmbeddedNode, Start, check_flush_every
 from tensorferry.store.in_place import InPlaceWrite
 from tensorferry.store.protocol import check_sizes
 from tensorferry.store.session import IO_TIMEOUT, Session, Target
@@ -49,8 +49,8 @@ class Store(Closing):
     """Tensors and plain values by key, shared between processes. Thread-safe.
 
     With no address it starts a private node, which ends with this object. `capacity` is then a
-    ceiling on its memory, and `dir` a folder for a disk tier of up to `disk_capacity`. A node
-    that is silent for `io_timeout` seconds is lost.
+    ceiling on its memory, and `dir` a folder for a disk tier of up to `disk_capacity`, which is
+    flushed every `flush_every` seconds. A node that is silent for `io_timeout` seconds is lost.
     """
 
     @naming_limits
@@ -61,6 +61,7 @@ class Store(Closing):
         capacity: float | str | None = None,
         dir: str | os.PathLike[str] | None = None,
         disk_capacity: float | str | None = None,
+        flush_every: float | None = None,
         token: str | bytes | None = None,
         transport: str | None = None,
         io_timeout: float | None = IO_TIMEOUT,
@@ -73,9 +74,14 @@ class Store(Closing):
         if address is None:
             memory, disk = check_sizes(capacity, dir, disk_capacity)
             folder = None if dir is None else os.fsencode(path("dir", dir))
-            node = EmbeddedNode(Start(key.reveal(), memory, folder, disk, io_timeout=io_timeout))
-        elif (capacity, dir, disk_capacity) != (None, None, None):
-            raise ValueError("capacity, dir and disk_capacity are for a new node, not an address.")
+            every = check_flush_every("flush_every", flush_every, dir)
+            node = EmbeddedNode(
+                Start(key.reveal(), memory, folder, disk, io_timeout=io_timeout, flush_every=every)
+            )
+        elif (capacity, dir, disk_capacity, flush_every) != (None,) * 4:
+            raise ValueError(
+                "capacity, dir, disk_capacity and flush_every are for a new node, not an address."
+            )
         self.address = node.address if node else check_address(address)
         self._token = token
         self._sessions = Sessions(Target(self.address, key, transport, io_timeout), node)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+from tensorferry.arguments import seconds
 from tensorferry.errors import Exhausted, PeerLost, Unavailable
 from tensorferry.lifetime import Origin
 from tensorferry.limits import OUT_OF_TASKS, naming_limits
@@ -27,6 +28,7 @@ class Start(Message, frozen=True):
     listen: str = "127.0.0.1:0"
     directory: str | None = None
     io_timeout: float | None = None
+    flush_every: float | None = None
 
 
 class Started(Message, frozen=True):
@@ -37,6 +39,16 @@ class Stopping(Message, frozen=True):
     """Sent as a heartbeat during the last flush, and once more when that is done."""
 
     done: bool
+
+
+def check_flush_every(name: str, value: object, folder: object) -> float | None:
+    if (every := seconds(name, value)) == 0:
+        raise ValueError(
+            f"{name} must be more than 0 seconds. Leave it out to flush only on demand."
+        )
+    if every is not None and folder is None:
+        raise ValueError(f"{name} needs a dir.")
+    return every
 
 
 class EmbeddedNode:

@@ -18,12 +18,12 @@ class Consumer:
 
 
 class Job:
-    def __init__(self, seed):
+    def __init__(self, seed, sampling):
         self.chance = chance = random.Random(seed)
         self.ledger = Ledger(Settings(("t",), None, None, 1000))
         self.dispatcher, self.clock = Dispatcher(self.ledger), itertools.count()
         ranks, replicas = chance.choice([(2, 1), (2, 1), (3, 1), (2, 2), (1, 2)])
-        self.spec = BatchSpec("t", ("x",), 2, dp_size=ranks, replicas=replicas)
+        self.spec = BatchSpec("t", ("x",), 2, dp_size=ranks, replicas=replicas, **sampling)
         self.consumers = [self.start(rank) for rank in range(ranks) for _ in range(replicas)]
         self.failed, self.acknowledged = set(), set()
         self.has_had_an_end = False
@@ -34,7 +34,8 @@ class Job:
 
     def put(self):
         count, self.ledger.next_pack = self.chance.randint(1, 9), self.ledger.next_pack + 1
-        self.ledger.add([Column("x", [count], [1], [1] * count)], self.ledger.next_pack, None, 0)
+        lengths = [self.chance.randint(0, 5) if self.spec.budget else 1 for _ in range(count)]
+        self.ledger.add([Column("x", [count], [1], lengths)], self.ledger.next_pack, None, 0)
 
     def take(self, consumer, wait_for_ranks):
         requester = Requester(consumer.number, consumer.number, consumer.rank)
@@ -104,8 +105,9 @@ class Job:
 
 
 def disturbed_jobs():
-    for seed in range(600):
-        job = Job(seed)
+    others = [{"at_least": 1}, {"balance_by": "x", "budget": 5}]
+    for seed in range(1000):
+        job = Job(seed, {} if seed < 600 else others[seed % 2])
         for _ in range(job.chance.randint(1, 60)):
             job.act()
         yield seed, job

@@ -10,17 +10,15 @@ ranks' counts of steps equal:
   only that one delivery.
 """
 
-import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tensorferry.errors import Finished
 from tensorferry.node.queues import report
 from tensorferry.node.queues.ledger import Ledger
-from tensorferry.node.queues.ready_rows import ReadyRows
 from tensorferry.node.queues.records import Pack, Row
+from tensorferry.node.queues.sampling import NextStep, fields_of
 from tensorferry.node.queues.step import Step
 from tensorferry.queue.protocol import (
     MAX_READ,
@@ -32,7 +30,6 @@ from tensorferry.queue.protocol import (
 )
 from tensorferry.store.protocol import Invalid
 
-_T = TypeVar("_T")
 _MAX_LOADERS = 1 << 16
 
 
@@ -68,22 +65,27 @@ class Dispatcher:
             raise Invalid("Sampler(groups=True) needs a queue with a group_size.")
         if spec.groups and group_size and spec.size % group_size:
             raise Invalid(f"size must be a multiple of the group_size, {group_size}.")
+        if spec.at_least and spec.at_least > spec.size:
+            raise Invalid(f"at_least must be from 1 to the size, {spec.size}.")
+        if spec.budget and spec.balance_by is None:
+            raise Invalid("A budget needs balance_by.")
 
     def take(
-        self, spec: BatchSpec, requester: Requester, *, wait_for_ranks: bool = False
+        self, spec: BatchSpec, requester: Requester, *, wait_for_ranks: bool = False, now: float = 0
     ) -> Delivery | None:
         """None if it must wait. `wait_for_ranks` delays Finished while a step is open."""
         if spec.consumers > 1 and self._has_loader_ended(requester):
             raise Finished(finished_text(spec.task))
         if self.ledger.left_out:
             self._give_up_on_left_out(spec)
-        step = self._begun(spec, requester)
-        if not step and not self._has_step(spec):
-            self._check_end(spec, requester, wait_for_ranks)
+        step, coming = self._begun(spec, requester), NextStep(self.ledger, spec)
+        if not step and not coming.is_ready():
+            if coming.never_comes():
+                self._check_end(spec, requester, wait_for_ranks)
             return None
         if not self._is_its_turn(requester):
             return None
-        step = step or self._begin(spec)
+        step = step or self._begin(spec, coming.shares(), now)
         self._pass_turn(requester, 1)
         return self._deliver(step, requester)
 
@@ -139,9 +141,7 @@ class Dispatcher:
         waiting = {spec.task for spec in specs if not self.has_open_step(spec.task)}
         if any(t.rows.count + t.in_flight for name, t in tasks.items() if name not in waiting):
             return False
-        return any(
-            tasks[w.task].owed and self._units(w)[0].count < self._units(w)[1] for w in specs
-        )
+        return any(tasks[w.task].owed and NextStep(self.ledger, w).lacks_rows for w in specs)
 
     def _is_its_turn(self, requester: Requester) -> bool:
         return requester.turn is None or requester.turn[1] <= self._next_turns.get(
@@ -158,36 +158,16 @@ class Dispatcher:
             if len(self._next_turns) > _MAX_LOADERS:
                 del self._next_turns[next(iter(self._next_turns))]
 
-    def _units(self, spec: BatchSpec) -> tuple[ReadyRows, int]:
-        """The waiting rows or groups, and how many of them make a step."""
-        task, rows = self.ledger.tasks[spec.task], spec.size * spec.dp_size
-        if spec.groups:
-            return task.groups, rows // (self.ledger.settings.group_size or 1)
-        return task.rows, rows
-
-    def _mask(self, spec: BatchSpec) -> int:
-        extra = () if spec.balance_by is None else (spec.balance_by,)
-        return self.ledger.mask(spec.fields + extra)
-
-    def _has_step(self, spec: BatchSpec) -> bool:
-        units, needed = self._units(spec)
-        ready = units.ready(self._mask(spec))
-        is_last = self.ledger.finished and not spec.drop_last and 0 < ready == units.count
-        return ready >= needed or is_last
-
     def _check_end(self, spec: BatchSpec, requester: Requester, wait_for_ranks: bool) -> None:
         """Others' rows may yet return, so the end waits for them. One who holds rows must not."""
         ledger, task = self.ledger, self.ledger.tasks[spec.task]
-        units, needed = self._units(spec)
-        if not ledger.finished or units.count >= (needed if spec.drop_last else 1):
-            return
-        holders = {
-            delivery.holder for delivery in self._deliveries[spec.task] if not delivery.step.over
-        }
+        # Whoever holds stale rows, for any task, may yet give them a newer version.
+        tasks = ledger.tasks if ledger.stale_rows else [spec.task]
+        holders = {d.holder for name in tasks for d in self._deliveries[name] if not d.step.over}
         may_return = holders or (wait_for_ranks and self.has_open_step(spec.task))
         if may_return and requester.holder not in holders and requester.turn is None:
             return
-        if left_out := _flat(self._first(spec, 0, needed)):
+        if left_out := NextStep(ledger, spec).leftover():
             ledger.hand_out(task, left_out)
             ledger.ack(task, [row.id for row in left_out])
             ledger.left_out |= {row.id: ledger.left_out.get(row.id, 0) for row in left_out}
@@ -195,12 +175,9 @@ class Dispatcher:
         for step in self._shared[spec.task]:
             if step.spec == spec:
                 step.finished.add((requester.rank, requester.consumer))
-        is_first = not self._has_loader_ended(
-            requester
-        )  # One of a loader's workers reports for all.
-        set_aside = (
-            report.describe_set_aside(ledger, spec.task, self._mask(spec)) if is_first else ""
-        )
+        set_aside = ""
+        if not self._has_loader_ended(requester):  # One of a loader's workers reports for all.
+            set_aside = report.describe_set_aside(ledger, spec.task, fields_of(ledger, spec))
         self._pass_turn(requester, math.inf)  # If rows return, no other worker waits for this one.
         raise Finished(f"{finished_text(spec.task)} {set_aside}".rstrip())
 
@@ -211,7 +188,7 @@ class Dispatcher:
         """
         ledger, bit = self.ledger, self.ledger.tasks[spec.task].bit
         self._last_specs[bit] = spec
-        masks = {each: self._mask(asked) for each, asked in self._last_specs.items()}
+        masks = {each: fields_of(ledger, asked) for each, asked in self._last_specs.items()}
         for row in ledger.find(ledger.left_out):
             lacking = sum(each for each, mask in masks.items() if mask & ~row.fields)
             stuck = (ledger.left_out.pop(row.id) | bit) & lacking
@@ -244,24 +221,11 @@ class Dispatcher:
                 f"{spec}."
             )
 
-    def _first(self, spec: BatchSpec, fields: int, count: int) -> list[list[Row]]:
-        rows, numbers = self.ledger.rows, self._units(spec)[0].first(fields, count)
-        if spec.groups:
-            return [[rows[n] for n in self.ledger.groups[number].members] for number in numbers]
-        return [[rows[number]] for number in numbers]
-
-    def _begin(self, spec: BatchSpec) -> Step:
-        units = self._first(spec, self._mask(spec), self._units(spec)[1])
-        rows = _flat(units)
-        self.ledger.hand_out(self.ledger.tasks[spec.task], rows)
-        if spec.dp_size == 1:
-            shares = [[row.id for row in rows]]
-        else:
-            by = spec.balance_by
-            weights = [0 if by is None else sum(r.cells[by].length(r.id) for r in u) for u in units]
-            parts = split(weights, spec.dp_size)
-            shares = [[row.id for number in part for row in units[number]] for part in parts]
-        step = Step(spec, shares)
+    def _begin(self, spec: BatchSpec, shares: list[list[Row]], now: float) -> Step:
+        task, rows = self.ledger.tasks[spec.task], [row for share in shares for row in share]
+        self.ledger.hand_out(task, rows)
+        task.count_taken(rows, self.ledger.versions.newest, now)
+        step = Step(spec, [[row.id for row in share] for share in shares])
         if spec.consumers > 1:
             self._shared[spec.task][step] = None
         return step
@@ -301,8 +265,8 @@ class Dispatcher:
         if step.end_try(requester):
             ledger.count_try(task, failed)
         rows = ledger.find(step.shares[rank])
-        ledger.give_back(task, [row.id for row in rows if row.set_aside & task.bit])
         step.shares[rank] = [row.id for row in rows if not row.set_aside & task.bit]
+        ledger.give_back(task, [row.id for row in rows if row.set_aside & task.bit])
         if step.shares[rank]:
             step.reopen(requester)
             step.failed.add((rank, requester.loader))
@@ -324,22 +288,3 @@ class Dispatcher:
         self._shared[step.spec.task].pop(step, None)
         self.ledger.packs.let_go(step.packs)
         step.kept, step.packs = [], []
-
-
-def split(weights: Sequence[int], parts: int) -> list[list[int]]:
-    """Positions in parts whose counts differ by at most one: in order, unless weights differ."""
-    count, extra = divmod(len(weights), parts)
-    room = [count + (part < extra) for part in range(parts)]
-    shares: list[list[int]] = [[] for _ in room]
-    lightest = [(0, part) for part in range(parts) if room[part]]
-    is_even = len(set(weights)) == 1
-    for position in sorted(range(len(weights)), key=lambda position: -weights[position]):
-        load, part = heapq.heappop(lightest)
-        shares[part].append(position)
-        if len(shares[part]) < room[part]:
-            heapq.heappush(lightest, (0 if is_even else load + weights[position], part))
-    return list(map(sorted, shares))
-
-
-def _flat(lists: list[list[_T]]) -> list[_T]:
-    return [item for items in lists for item in items]

@@ -55,6 +55,7 @@ class Journal:
                 log.warning(
                     "%d rows of queue %r have lost a pack, and count as freed.", lacking, name
                 )
+            ledger.drop_old_rows()  # Those that were in flight.
             for number in ledger.packs:
                 del sizes[pack_key(uid, number)]
         states = [state for queue in queues.values() for _, state in queue.rows[:1000]]

@@ -8,12 +8,18 @@ from tensorferry.errors import Finished, Missing
 from tensorferry.node.queues.pack_table import PackTable
 from tensorferry.node.queues.ready_rows import IdSet
 from tensorferry.node.queues.records import Cell, Group, Pack, Row, Task
+from tensorferry.node.queues.snapshot import Snapshot, Snapshots
+from tensorferry.node.queues.versions import Versions
 from tensorferry.queue.protocol import DEFAULT_TRIES, MAX_FIELDS, Column, Label, Places, Settings
 from tensorferry.store.protocol import Invalid
 
 
 class Ledger:
-    """A call that raises has changed nothing. The caller deletes the packs in `packs.garbage`."""
+    """A call that raises has changed nothing. The caller deletes the packs in `packs.garbage`.
+
+    A row is *stale* if it, or one of its group, is older than `versions.minimum`. It is dropped at
+    once, unless that would break up a batch. Then no task can take it, until it goes.
+    """
 
     def __init__(self, settings: Settings, *, durable: bool = False) -> None:
         self.settings = settings
@@ -21,7 +27,9 @@ class Ledger:
         self.rows: dict[int, Row] = {}
         self.groups: dict[int, Group] = {}
         self.packs = PackTable()
+        self.versions = Versions()
         self.set_aside_ids = IdSet()
+        self.stale_rows = self.dropped = self.dropped_stale = 0
         # Rows that a `drop_last` skipped, each with the tasks that have found a field missing.
         self.left_out: dict[int, int] = {}
         self.next_row = self.next_pack = 0
@@ -29,12 +37,17 @@ class Ledger:
         # For a journal: the rows that differ from its own.
         self.changed: set[int] | None = set() if durable else None
         self.first_unsaved = 0
+        self.snapshots = Snapshots()
         self._bits: dict[str, int] = {}
         self._unfilled: dict[Label, dict[int, Group]] = {}
 
     @property
     def max_tries(self) -> int:
         return self.settings.max_tries or DEFAULT_TRIES
+
+    @property
+    def field_count(self) -> int:
+        return len(self._bits)
 
     def mask(self, fields: Iterable[str]) -> int:
         """A field that was never written has a bit that no row has."""
@@ -47,7 +60,12 @@ class Ledger:
             raise Invalid("This queue has a group_size, so new rows need `groups`.")
 
     def add(
-        self, columns: list[Column], first_pack: int, labels: Sequence[Label] | None, now: float
+        self,
+        columns: list[Column],
+        first_pack: int,
+        labels: Sequence[Label] | None,
+        now: float,
+        version: int | None = None,
     ) -> int:
         """New rows, with consecutive ids. Returns the first."""
         self.check_new(labels is not None)
@@ -56,27 +74,40 @@ class Ledger:
         fields = self.mask(column.field for column in columns)
         ids = range(first, first + len(columns[0].lengths))
         rows = [
-            Row(number, now, owed, cells, None, fields)
+            Row(number, now, owed, cells, None, fields, version)
             for run, cells in self.packs.add(ids, columns, first_pack)
             for number in run
         ]
         self.next_row += len(rows)
+        stale = []
         for row, label in zip(rows, labels or (), strict=False):
             unfilled = self._unfilled.get(label)
-            self._join(row, next(iter(unfilled)) if unfilled else row.id, label)
+            number = next(iter(unfilled)) if unfilled else row.id
+            if self.versions.count_if_late(label) or self._join(row, number, label).stale:
+                stale.append(row)
         self._enter(rows)
+        self._expire(rows if self.versions.is_old(version) else stale)
         return first
 
-    def restore(self, row: Row, group: int | None, label: Label, joined: int) -> None:
-        """Take in a row from the journal, whose packs have been restored."""
-        self._learn(row.cells)
-        row.fields = self.mask(row.cells)
-        if group is not None:
-            self._join(row, group, label)
-            self._set_joined(self.groups[group], joined)
-        if row.set_aside:
-            self.set_aside_ids.add([row.id])
-        self._enter([row])
+    def restore(
+        self, rows: list[Row], groups: list[tuple[int, tuple[int, Label, int] | None]]
+    ) -> None:
+        """Take in saved rows that share their cells, and whose packs have been restored.
+
+        `groups` has each position at which a group starts, with its id, label and `joined`.
+        """
+        self._learn(rows[0].cells)
+        fields = self.mask(rows[0].cells)
+        for row in rows:
+            row.fields = fields
+        for (start, group), (end, _) in itertools.pairwise([*groups, (len(rows), None)]):
+            if group:
+                number, label, joined = group
+                for row in rows[start:end]:
+                    self._join(row, number, label)
+                self._set_joined(self.groups[number], joined)
+        self.set_aside_ids.add(row.id for row in rows if row.set_aside)
+        self._enter(rows)
 
     def vacate(self, groups: Iterable[int]) -> None:
         """For each, one member that the journal has was dropped since, and left its place."""
@@ -85,7 +116,12 @@ class Ledger:
             self._note(self.find(group.members))
 
     def write(
-        self, ids: list[int], columns: list[Column], first_pack: int, moved_from: Pack | None = None
+        self,
+        ids: list[int],
+        columns: list[Column],
+        first_pack: int,
+        moved_from: Pack | None = None,
+        version: int | None = None,
     ) -> None:
         """Add or replace fields. Rows that have gone, or left `moved_from`, are passed over."""
         rows = self.find(ids)
@@ -107,6 +143,8 @@ class Ledger:
                 row.cells = after
                 row.fields |= fields
         self._list(rows)
+        if version is not None:
+            self._set_version(rows, version)
 
     def cells_in(self, pack: Pack) -> dict[int, Cell]:
         """By the id of each row that still uses the pack."""
@@ -126,7 +164,8 @@ class Ledger:
             raise Missing(f"The queue has no row {number}.")
         rows = list(map(self.rows.__getitem__, ids))
         labels = [row.group.label if row.group else None for row in rows]
-        places = Places(ids, labels, [[] for _ in fields], [[] for _ in fields])
+        versions = [row.version for row in rows]
+        places = Places(ids, labels, versions, [[] for _ in fields], [[] for _ in fields])
         for cells, run in _runs(rows):
             is_range = run == list(range(run[0], run[0] + len(run)))
             for field, packs, positions in zip(fields, places.packs, places.positions, strict=True):
@@ -151,24 +190,28 @@ class Ledger:
         """The rows must be in flight for the task, or gone."""
         rows = self._end_flight(task, ids)
         task.owed -= len(rows)
+        self.snapshots.keep_rows(rows)
         for row in rows:
             row.owed &= ~task.bit
             if row.set_aside:
                 self._mark_set_aside(row, row.set_aside & row.owed)
         self._note(rows)
         self._free([row for row in rows if not row.owed])
+        self._expire_landed(rows)
 
     def give_back(self, task: Task, ids: Iterable[int]) -> None:
         """The rows must be in flight for the task, or gone."""
         rows = self._end_flight(task, ids)
         task.rows.add(task.waiting(rows))
         self._list_groups(rows)
+        self._expire_landed(rows)
 
     def count_try(self, task: Task, failed: Iterable[int]) -> None:
         """One that has failed too often is set aside for all tasks: they may need its fields."""
         spent, blamed = [], self.find(failed)
+        self.snapshots.keep_rows(blamed)
         for row in blamed:
-            row.tries = tries = row.tries or {}
+            row.tries = tries = dict(row.tries or {})
             tries[task.bit] = tries.get(task.bit, 0) + 1
             if tries[task.bit] >= self.max_tries:
                 spent.append(row)
@@ -191,7 +234,66 @@ class Ledger:
 
     def drop(self, ids: list[int]) -> None:
         """A dropped row leaves a place in its group, which a new row may take."""
-        rows = self.find(ids)
+        self._remove(rows := self.find(ids))
+        self.dropped += len(rows)
+        self._expire_landed(rows)
+
+    def drop_older(self, version: int, limit: int | None = None) -> int:
+        """Returns how many rows went. With `limit`, call it until `versions` has no old rows."""
+        minimum = self.versions.minimum
+        self.versions.minimum = version if minimum is None else max(minimum, version)
+        return self.drop_old_rows(limit)
+
+    def drop_old_rows(self, limit: int | None = None) -> int:
+        return self._expire(list(map(self.rows.__getitem__, self.versions.old_rows(limit))))
+
+    def begin_snapshot(self) -> Snapshot:
+        self.snapshots.append(snapshot := Snapshot(self.rows, self.left_out, self.next_pack))
+        return snapshot
+
+    def _expire(self, stale: list[Row]) -> int:
+        """These rows and their groups are stale. Returns how many could be dropped now."""
+        if not stale:
+            return 0
+        rows = self._with_groups(stale)
+        if busy := {_unit_of(row) for row in rows if row.in_flight}:
+            self._set_stale([row for row in rows if _unit_of(row) in busy and not row.stale], True)
+            rows = [row for row in rows if _unit_of(row) not in busy]
+        for group in _groups_of(rows) if (size := self.settings.group_size or 0) else ():
+            if group.joined < size:
+                self.versions.expect_late(group.label, size - group.joined)
+        self._remove(rows)
+        self.dropped_stale += len(rows)
+        return len(rows)
+
+    def _expire_landed(self, rows: list[Row]) -> None:
+        """Their flight has ended, so stale rows that waited for that may go."""
+        if self.stale_rows:
+            self._expire([row for row in rows if row.stale and (row.group or row.id in self.rows)])
+
+    def _set_version(self, rows: list[Row], version: int) -> None:
+        listed = [row for row in rows if not row.stale]
+        self.versions.remove(listed)
+        for row in rows:
+            row.version = version
+        self.versions.add(listed)
+        if self.versions.is_old(version):
+            self._expire(rows)
+        elif stale := self._with_groups([row for row in rows if row.stale]):
+            old = {_unit_of(row) for row in stale if self.versions.is_old(row.version)}
+            self._set_stale([row for row in stale if _unit_of(row) not in old], False)
+
+    def _set_stale(self, rows: list[Row], stale: bool) -> None:
+        self._unlist(rows)
+        (self.versions.remove if stale else self.versions.add)(rows)
+        for row in rows:
+            row.stale = stale
+            if row.group:
+                row.group.stale = stale
+        self.stale_rows += len(rows) if stale else -len(rows)
+        self._list(rows)
+
+    def _remove(self, rows: list[Row]) -> None:
         self._unlist(rows)
         for row in rows:
             for task in self.tasks.values():
@@ -212,6 +314,7 @@ class Ledger:
 
     def _enter(self, rows: list[Row]) -> None:
         self.rows |= {row.id: row for row in rows}
+        self.versions.add(rows)
         for task in self.tasks.values():
             task.owed += len([row for row in rows if row.owed & task.bit])
         self._list(rows)
@@ -225,6 +328,9 @@ class Ledger:
 
     def _free(self, rows: list[Row]) -> None:
         self._note(rows)
+        listed = [row for row in rows if not row.stale] if self.stale_rows else rows
+        self.versions.remove(listed)
+        self.stale_rows -= len(rows) - len(listed)
         for row in rows:
             del self.rows[row.id]
             if self.changed and row.id >= self.first_unsaved:
@@ -251,6 +357,7 @@ class Ledger:
 
     def _unlist(self, rows: list[Row]) -> None:
         """Take them out of the tasks' ready rows while they change. `_list` puts them back."""
+        self.snapshots.keep_rows(rows)
         for task in self.tasks.values():
             task.rows.remove(task.waiting(rows))
 
@@ -264,7 +371,10 @@ class Ledger:
         if not self.settings.group_size:
             return
         for group in _groups_of(rows):
-            tasks, fields = -(len(group.members) == self.settings.group_size), -1
+            tasks, fields = (
+                -(len(group.members) == self.settings.group_size and not group.stale),
+                -1,
+            )
             for row in map(self.rows.__getitem__, group.members) if tasks else ():
                 tasks &= row.owed & ~row.in_flight & ~row.set_aside
                 fields &= row.fields
@@ -280,14 +390,17 @@ class Ledger:
         members = [self.rows[number] for group in _groups_of(rows) for number in group.members]
         return members + [row for row in rows if not row.group]
 
-    def _join(self, row: Row, number: int, label: Label) -> None:
+    def _join(self, row: Row, number: int, label: Label) -> Group:
         row.group = group = self.groups.get(number) or Group(number, label, {})
         self.groups[number] = group
         group.members[row.id] = None
         self._set_joined(group, group.joined + 1)
+        return group
 
     def _set_joined(self, group: Group, joined: int) -> None:
         """-1 closes it for good."""
+        for snapshot in self.snapshots:
+            snapshot.keep_group(group)
         group.joined = joined
         unfilled = self._unfilled.setdefault(group.label, {})
         if joined in (-1, self.settings.group_size):
@@ -302,6 +415,10 @@ def _runs(rows: list[Row]) -> Iterator[tuple[Mapping[str, Cell], list[int]]]:
     """The ids of neighbours that share their cells."""
     for cells, run in itertools.groupby(rows, operator.attrgetter("cells")):
         yield cells, [row.id for row in run]
+
+
+def _unit_of(row: Row) -> int:
+    return row.group.id if row.group else row.id
 
 
 def _groups_of(rows: list[Row]) -> Iterable[Group]:

@@ -42,14 +42,16 @@ class PackTable(dict[int, Pack]):
                 cells[column.field] = Cell(packs[at], ids[start], start - starts[at], lengths)
             yield ids[start:end], cells
 
-    def restore(self, number: int, nbytes: int, field: str, row: int, length: int) -> Pack:
-        """A saved row uses this pack. Entries that no saved row uses are not known."""
+    def restore(
+        self, number: int, nbytes: int, field: str, rows: range, lengths: Sequence[int]
+    ) -> Pack:
+        """Saved rows use this pack. Entries that no saved row uses are not known."""
         if (pack := self.get(number)) is None:
             pack = self[number] = Pack(number, nbytes, field, [], 0, 0)
             self.nbytes += nbytes
         assert isinstance(pack.rows, list)
-        pack.rows.append(row)
-        pack.weight = pack.used = pack.used + 1 + length
+        pack.rows.extend(rows)
+        pack.weight = pack.used = pack.used + len(rows) + sum(lengths)
         return pack
 
     def stop_using(self, cells: Iterable[Cell], rows: Sequence[int]) -> None:

@@ -73,8 +73,11 @@ class ReadyRows:
         return sum(ids.count for ids in self._having(wanted))
 
     def first(self, wanted: int, count: int) -> list[int]:
+        return list(itertools.islice(self.in_order(wanted), count))
+
+    def in_order(self, wanted: int) -> Iterable[int]:
         sets = self._having(wanted)
-        return list(itertools.islice(sets[0] if len(sets) == 1 else heapq.merge(*sets), count))
+        return sets[0] if len(sets) == 1 else heapq.merge(*sets)
 
     def _having(self, wanted: int) -> list[IdSet]:
         return [ids for fields, ids in self._sets.items() if fields & wanted == wanted]

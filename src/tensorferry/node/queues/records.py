@@ -52,6 +52,7 @@ class Group(msgspec.Struct, gc=False):
     joined: int = 0  # Members, and those that every task has acknowledged.
     listed_for: int = 0  # The tasks that wait for all of it, and
     fields: int = 0  # the fields that all of it has.
+    stale: bool = False
 
 
 class Row(msgspec.Struct, gc=False):
@@ -63,13 +64,15 @@ class Row(msgspec.Struct, gc=False):
     cells: Mapping[str, Cell]  # Shared with its neighbours.
     group: Group | None = None
     fields: int = 0
+    version: int | None = None
     in_flight: int = 0
     set_aside: int = 0
     tries: dict[int, int] | None = None  # Failures, by the task's bit.
+    stale: bool = False  # It is dropped once nothing of its group is in flight.
 
 
 class Task:
-    """A row that it is owed is waiting, in flight, or set aside."""
+    """A row that it is owed is waiting, in flight, set aside, or stale."""
 
     def __init__(self, bit: int) -> None:
         self.bit = bit
@@ -77,7 +80,23 @@ class Task:
         self.groups = ReadyRows()  # Those that are whole, and all waiting.
         self.in_flight = 0
         self.owed = 0
+        # Since the node started: the rows taken, and their ages then, in versions and in seconds.
+        self.taken = self.taken_age = 0
+        self.taken_wait = 0.0
+        self.last_age = 0  # That of the latest step's oldest row.
+
+    def count_taken(self, rows: list[Row], newest: int | None, now: float) -> None:
+        self.taken += len(rows)
+        self.taken_wait += sum([now - row.born for row in rows])
+        if newest is not None:
+            ages = [newest - row.version for row in rows if row.version is not None]
+            self.taken_age += sum(ages)
+            self.last_age = max(ages, default=0)
 
     def waiting(self, rows: list[Row]) -> list[Row]:
         bit = self.bit
-        return [row for row in rows if row.owed & bit and not (row.in_flight | row.set_aside) & bit]
+        return [
+            row
+            for row in rows
+            if row.owed & bit and not ((row.in_flight | row.set_aside) & bit or row.stale)
+        ]

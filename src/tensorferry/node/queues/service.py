@@ -12,6 +12,7 @@ from tensorferry.net.reactor import Reactor
 from tensorferry.node.calls import Calls
 from tensorferry.node.contents import Contents
 from tensorferry.node.owners import Call, Handler, ReplyChannel
+from tensorferry.node.queues.checkpoints import Checkpoints
 from tensorferry.node.queues.compactor import Compactor
 from tensorferry.node.queues.dispatch import Delivery
 from tensorferry.node.queues.ledger import Ledger
@@ -19,7 +20,7 @@ from tensorferry.node.queues.state import Admission, QueueState
 from tensorferry.node.queues.waiting import WaitingCalls
 from tensorferry.node.router import Router, Service
 from tensorferry.queue import protocol
-from tensorferry.queue.protocol import pack_key
+from tensorferry.queue.protocol import name_is_taken, pack_key
 from tensorferry.store.protocol import Invalid, Reply
 
 MAX_QUEUES = 4096
@@ -28,13 +29,14 @@ MAX_QUEUES = 4096
 RANK_WAIT_SECONDS = 5
 # A batch that would keep this many times its own bytes, and at least that many, is copied out.
 _COPY_OUT_RATIO, _COPY_OUT_BYTES = 8, 64 << 10
+_DROPPED_AT_ONCE = 4096  # Other clients wait meanwhile.
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class QueueService(Service):
     """`store` routes the compactor's own requests. `discard` removes packs that no row needs."""
 
-    READS = frozenset({protocol.Locate, protocol.ListFailed})
+    READS = frozenset({protocol.Locate, protocol.ListFailed, protocol.ReadRows})
 
     def __init__(
         self,
@@ -55,9 +57,11 @@ class QueueService(Service):
         disk_capacity = contents.tier.disk.capacity if contents.tier else 0
         self._capacity = contents.arena.capacity + disk_capacity
         self._compactor = Compactor(reactor, store, contents.arena, self._changed)
+        self._is_durable = contents.tier is not None
+        self._checkpoints = Checkpoints(self._find, self._delete_packs, durable=self._is_durable)
 
     def handlers(self) -> dict[type, Handler]:
-        return {
+        return self._checkpoints.handlers() | {
             protocol.Open: self._open,
             protocol.Join: self._join,
             protocol.Admit: self._admit,
@@ -69,6 +73,7 @@ class QueueService(Service):
             protocol.Copied: self._copied,
             protocol.Locate: self._locate,
             protocol.Drop: self._change,
+            protocol.DropOlder: self._drop_older,
             protocol.Retry: self._change,
             protocol.Finish: self._change,
             protocol.ListFailed: self._list_failed,
@@ -85,13 +90,18 @@ class QueueService(Service):
     def _open(self, call: Call, request: protocol.Open) -> Reply:
         name, settings = request.name, request.settings
         if queue := self._queues.get(name):
+            if request.restore is not None:
+                raise Invalid(name_is_taken(name))
             queue.agree(settings)
         elif settings.tasks is None:
             raise Missing(f"There is no queue {name!r}. To make it, give its tasks.")
         elif len(self._queues) >= MAX_QUEUES:
             raise StoreFull(f"A node has at most {MAX_QUEUES:,} queues. Delete one.")
+        elif request.restore is not None:
+            queue = self._queues[name] = self._checkpoints.restored(call.channel, request.restore)
+            self._changed(queue)
         else:
-            ledger = Ledger(settings, durable=self._contents.tier is not None)
+            ledger = Ledger(settings, durable=self._is_durable)
             queue = self._queues[name] = QueueState(name, secrets.token_hex(8), ledger)
         return Reply(request.id, keys=[queue.uid, *queue.ledger.tasks])
 
@@ -148,12 +158,11 @@ class QueueService(Service):
         if request.id in deliveries:
             raise Corrupt("The client used a request's id twice.")
         queue.dispatcher.check(spec, requester)
-        rank_wait = (
-            0 if call.out_of_time else queue.last_settled + RANK_WAIT_SECONDS - time.monotonic()
-        )
+        now = time.monotonic()
+        rank_wait = 0 if call.out_of_time else queue.last_settled + RANK_WAIT_SECONDS - now
         left_out = len(queue.ledger.left_out)  # Setting one aside may let another task go on.
         try:
-            delivery = queue.dispatcher.take(spec, requester, wait_for_ranks=rank_wait > 0)
+            delivery = queue.dispatcher.take(spec, requester, wait_for_ranks=rank_wait > 0, now=now)
         except BaseException:
             self._changed(queue)
             raise
@@ -200,6 +209,7 @@ class QueueService(Service):
 
     def _abandon(self, call: Call, request: protocol.Abandon) -> None:
         if request.holder is None:
+            self._checkpoints.abandon(call.channel, request.id)
             if admission := self._admissions.get(call.channel, {}).pop(request.id, None):
                 admission.queue.end(admission, None)
                 self._changed(admission.queue)
@@ -213,6 +223,7 @@ class QueueService(Service):
             self._changed(found[0])
 
     def on_disconnect(self, channel: ReplyChannel) -> None:
+        self._checkpoints.on_disconnect(channel)
         for admission in self._admissions.pop(channel, {}).values():
             admission.queue.end(admission, None)
             self._changed(admission.queue)
@@ -243,6 +254,12 @@ class QueueService(Service):
         self._changed(queue)
         return Reply(request.id)
 
+    def _drop_older(self, call: Call, request: protocol.DropOlder) -> Reply:
+        queue = self._find(request)
+        count = queue.ledger.drop_older(request.version, _DROPPED_AT_ONCE)
+        self._changed(queue)
+        return Reply(request.id, [count, len(queue.ledger.versions.old_rows(1))])
+
     def _list_failed(self, call: Call, request: protocol.ListFailed) -> Reply:
         rows = [row for row in self._find(request).ledger.set_aside_ids if row > request.after]
         return Reply(request.id, rows[: protocol.MAX_ROWS])
@@ -255,9 +272,12 @@ class QueueService(Service):
             self._changed(queue)
         return Reply(request.id)
 
+    def _delete_packs(self, queue: QueueState, numbers: list[int]) -> None:
+        self._discard([pack_key(queue.uid, number) for number in numbers])
+
     def _changed(self, queue: QueueState) -> None:
         garbage, queue.ledger.packs.garbage = queue.ledger.packs.garbage, []
         if garbage:
-            self._discard([pack_key(queue.uid, number) for number in garbage])
+            self._delete_packs(queue, queue.ledger.snapshots.keep_packs(garbage))
         self._compactor.consider(queue)
         self._waiting.wake(queue)

@@ -81,9 +81,11 @@ class QueueState:
                 _check(append, admission)
                 columns, pack = append.columns, admission.packs.start
                 if append.rows is None:
-                    first = self.ledger.add(columns, pack, append.groups, time.monotonic())
+                    first = self.ledger.add(
+                        columns, pack, append.groups, time.monotonic(), append.version
+                    )
                 else:
-                    self.ledger.write(append.rows, columns, pack)
+                    self.ledger.write(append.rows, columns, pack, version=append.version)
                 entered = True
         finally:
             self.ledger.packs.garbage += () if entered else admission.packs
@@ -97,11 +99,19 @@ class QueueState:
             "set_aside": ledger.set_aside_ids.count,
             "finished": ledger.finished,
             "waiting_puts": len(self.puts),
+            "min_version": ledger.versions.minimum,
+            "max_version": ledger.versions.newest,
+            "dropped": ledger.dropped,
+            "dropped_stale": ledger.dropped_stale,
             "tasks": {
                 name: {
                     "depth": task.rows.count,
                     "in_flight": task.in_flight,
                     "oldest_wait": sum(now - ledger.rows[n].born for n in task.rows.first(0, 1)),
+                    "taken": task.taken,
+                    "taken_age": task.taken_age,
+                    "taken_wait": task.taken_wait,
+                    "last_age": task.last_age,
                     "waiting_takes": sum(
                         len(waiters)
                         for (spec, _), waiters in self.takes.items()

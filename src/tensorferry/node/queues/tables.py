@@ -82,5 +82,5 @@ def migrate(catalogue: Catalogue) -> None:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (msgspec.DecodeError, TypeError, sqlite3.DatabaseError) as error:
+    except (Corrupt, msgspec.DecodeError, TypeError, sqlite3.DatabaseError) as error:
         raise Corrupt(f"{path} is damaged: {error}. Move it away to start without it.") from error
