@@ -64,4 +64,5 @@ def test_aio_has_the_same_calls(closing):
     for blocking, more in (store, {"contains": "(key)"}), (queue, {}):
         calls = methods_of(type(blocking)) | more
         del calls["close"]
+        calls.pop("restore", None)  # It makes a queue, as the constructor does.
         assert methods_of(type(blocking.aio)) == calls
