@@ -408,3 +408,34 @@ def test_bad_settings_are_named(options, message):
 def test_settings_work_as_a_template_writes_them():
     written = {"ttl": "90", "timeout": "2.5", "store": " ", "version_key": "", "transport": ""}
     assert settings.parse(written) == settings.Settings(ttl=90, timeout=2.5)
+
+
+def test_engines_on_a_published_version_share_its_blocks_across_resets(engine, store):
+    a, b, behind, busy = (engine(store=store.address) for _ in range(4))
+    for each, label in (a, "2"), (b, "2"), (behind, "1"), (busy, "2"):
+        each.scheduler.reset(is_clean=True)
+        each.scheduler.load_weights(label, is_clean=each is not busy)
+    a.prefill(request())
+    for is_clean in True, True, False:
+        a.scheduler.reset(is_clean=is_clean)
+    assert [each.matches() for each in (a, b, behind, busy)] == [16, 16, 0, 0]
+    for prefill, outcome in (behind, "failed"), (busy, "failed"), (a, "done"):
+        b.admit(request(params=prefill.prefill(request(params=REMOTE_DECODE))))
+        assert b.received() == outcome
+    busy.scheduler.reset(is_clean=True)
+    assert busy.matches() == 16
+
+
+@pytest.mark.parametrize("is_paused", [True, False])
+def test_another_update_ends_the_published_version(engine, store, is_paused):
+    updated, other = (engine(store=store.address) for _ in range(2))
+    for each in updated, other:
+        each.scheduler.load_weights("1", is_clean=True)
+    updated.prefill(request())
+    if is_paused:
+        updated.scheduler.reset(is_clean=True)
+    updated.scheduler.update_weights()
+    updated.prefill(request(cache_salt="new"))
+    assert (updated.matches(), other.matches(), other.matches(cache_salt="new")) == (0, 16, 0)
+    other.admit(request(params=updated.prefill(request(params=REMOTE_DECODE))))
+    assert other.received() == "failed"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -13,6 +14,18 @@ def before(cls: type, method: str, hook: Callable[..., object]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         hook(*args, **kwargs)
         return original(*args, **kwargs)
+
+    setattr(cls, method, wrapper)
+
+
+def around(cls: type, method: str, hook: Callable[..., AbstractContextManager[object]]) -> None:
+    """Make each call of the method within the context that `hook` gives for its arguments."""
+    original = getattr(cls, method)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with hook(*args, **kwargs):
+            return original(*args, **kwargs)
 
     setattr(cls, method, wrapper)
 

@@ -178,6 +178,7 @@ class Contents:
         for number in set(range(len(rosters))) - {group.roster for group in self.groups}:
             for name in set(rosters[number][0]) - self.catalog.numbers.keys():
                 raise LayoutMismatch(f"{self._fault(name)} was stored by no rank.")
+        self.catalog.numbers = dict(sorted(self.catalog.numbers.items()))
 
     def _fault(self, name: str) -> str:
         return f"{self._title} is not whole: tensor {name!r}"

@@ -32,6 +32,7 @@ from tensorferry.weights.slices import Cut, Slice, cell_bytes, cut
 from tensorferry.weights.versions import Versions
 
 _Value = Any  # A Pin, or private bytes.
+_Held = dict[Slice, dict[Slice, _Value]]  # By cell.
 _BATCH_KEYS = 1 << 16
 _MAP_BYTES = 4 << 20  # A smaller tensor is copied, which is quicker and takes no mapping.
 
@@ -61,7 +62,7 @@ class OpenVersion:
                 self._locks.close()
             raise
         self.catalog = self._contents.catalog
-        self._slices: dict[Slice, _Value] = {}
+        self._slices: _Held = {}
         self._slice_prefix = versions.keys.slices(version, index.identity)
 
     @property
@@ -91,25 +92,26 @@ class OpenVersion:
 
     def locate(self, moves: list[Move]) -> Sources:
         near, far = self._split(moves)
-        slices = self._slices | self._bring([self._choose(each) for _, each in far])
+        held = self._with([each for _, each in far])
         found = [(move, self._in_packs(move)) for move in near]
         for move, each in far:
-            chosen = each.cell if each.cell in slices else each.exact
-            found.append(self._in_slice(move, each, chosen, slices[chosen]))
-        return Sources(found, (self._packs, slices))
+            chosen = _covering(held, each)
+            assert chosen
+            found.append(self._in_slice(move, each, chosen, held[each.cell][chosen]))
+        return Sources(found, (self._packs, held))
 
     def fetch(self, moves: list[Move] | None) -> None:
         if moves is not None:
-            wanted = [self._choose(each) for _, each in self._split(moves)[1]]
+            cuts = [each for _, each in self._split(moves)[1]]
         else:
             limit = cell_bytes(self._contents.nbytes)
-            wanted = [
-                each.cell
+            cuts = [
+                each
                 for number, group in enumerate(self._contents.groups)
-                if number not in self._packs and group.packs
+                if number not in self._packs
                 for each in cut(number, group, group.box, np.arange(group.slots), limit)
             ]
-        self._slices = self._slices | self._bring(wanted)
+        self._slices = self._slices | self._with(cuts)
 
     def close(self) -> None:
         """The last reader of a version that is no longer listed frees it."""
@@ -162,11 +164,16 @@ class OpenVersion:
                 far += [(move, each) for each in cuts]
         return near, far
 
-    def _choose(self, each: Cut) -> Slice:
-        return each.cell if each.cell in self._slices else each.exact
+    def _with(self, cuts: list[Cut]) -> _Held:
+        """For these cuts' cells: the slices that are held, and any others that the cuts need."""
+        held = {each.cell: dict(self._slices.get(each.cell, ())) for each in cuts}
+        cells = {each.exact: each.cell for each in cuts if not _covering(held, each)}
+        for each, value in self._bring(list(cells)).items():
+            held[cells[each]][each] = value
+        return held
 
     def _bring(self, slices: list[Slice]) -> dict[Slice, _Value]:
-        wanted = {each: self._wanted(each) for each in slices if each not in self._slices}
+        wanted = {each: self._wanted(each) for each in slices}
         if not wanted:
             return {}
         if not self._origin.is_here():
@@ -214,3 +221,7 @@ class OpenVersion:
             box=box, members=move.members[each.places], entries=move.entries[each.places]
         )
         return part, Located(places * math.prod(chosen.extent) * size, offset, strides)
+
+
+def _covering(held: _Held, each: Cut) -> Slice | None:
+    return next((other for other in held[each.cell] if other.covers(each.exact)), None)

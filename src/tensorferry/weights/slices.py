@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from tensorferry.tensors.dtypes import itemsize
-from tensorferry.tensors.shard import Box, overlap
+from tensorferry.tensors.shard import Box, intersection, overlap
 from tensorferry.tensors.sharded import Axes
 from tensorferry.tensors.survey import dense_strides, groups_of
 from tensorferry.transfer.boxes import BoxCopy, Located, distance, pieces_of
@@ -41,6 +41,12 @@ class Slice(NamedTuple):
     @property
     def extent(self) -> Axes:
         return tuple(map(len, self.box))
+
+    def covers(self, other: "Slice") -> bool:
+        """For a slice of the same pack."""
+        ours, theirs = (np.frombuffer(each.slots, np.int64) for each in (self, other))
+        has_slots = self.slots == other.slots or np.isin(theirs, ours).all()
+        return bool(has_slots) and intersection(self.box, other.box) == other.box
 
     def frame(self, group: Group) -> Framing:
         return framing(group.dtype, (len(self.slots) // 8, *self.extent))

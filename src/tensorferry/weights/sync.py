@@ -134,3 +134,9 @@ class WeightSync:
         which = f" {version}" if version is not None else "" if after is None else f" after {after}"
         has = f" It has {', '.join(map(str, whole))}." if (whole := self.versions()) else ""
         return Missing(f"{self.name!r} has no version{which}.{has}{self._versions.waiting_for()}")
+
+
+def free_pending(sync: WeightSync) -> None:
+    """Free the parts of versions that are not complete. No rank may be publishing."""
+    with sync._locks() as locks:
+        sync._versions.free(locks, lambda _: True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from tensorferry.errors import LayoutMismatch, Missing
+from tensorferry.errors import Corrupt, LayoutMismatch, Missing
 from tensorferry.store import calls, chains
 from tensorferry.store.client import Store, run_on
 from tensorferry.store.locks import Locks
@@ -61,6 +61,9 @@ class Versions:
 
     def pack_keys(self, version: int, index: Index, contents: Contents) -> list[list[str]]:
         """By group."""
+        ranks = {rank for rank, _ in index.homes}
+        if len(index.homes) != len(contents.groups) or max(ranks, default=0) >= len(index.attempts):
+            raise Corrupt(f"The index of {self.title(version)} is malformed.")
         prefixes = [self.keys.packs(version, rank, a) for rank, a in enumerate(index.attempts)]
         return [
             [f"{prefixes[rank]}{number}.{pack}" for pack in range(group.packs)]

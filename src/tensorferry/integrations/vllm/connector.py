@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from tensorferry.integrations.vllm import layers, model, settings, updates
+from tensorferry.integrations.vllm import layers, model, published, settings, updates
 from tensorferry.integrations.vllm.engine import BlockIds, Engine
 from tensorferry.integrations.vllm.event_format import VllmEventFormat
 from tensorferry.integrations.vllm.metadata import RankInfo, StepTransfers
@@ -35,6 +35,7 @@ class _StepMetadata(KVConnectorMetadata):
 @dataclass
 class _HandshakeMetadata(KVConnectorHandshakeMetadata):
     rank_info: RankInfo
+    label: str | None  # Of the published version that the rank has.
 
 
 @dataclass
@@ -103,6 +104,8 @@ class TensorferryConnector(KVConnectorBase_V1, SupportsHMA):
             consumes=config.is_kv_consumer,
             event_format=_event_format(engine),
         )
+        if label := metadata[min(metadata)].label:
+            self._scheduler.load_weights(label, is_clean=True)
         updates.report_to(self._scheduler, self._vllm_config)
         if config.is_kv_consumer and config.kv_load_failure_policy != "recompute":
             log.warning(
@@ -179,7 +182,8 @@ class TensorferryConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.wake()
 
     def get_handshake_metadata(self) -> _HandshakeMetadata:
-        return _HandshakeMetadata(self._worker.rank_info)
+        label = published.label_of(self._vllm_config.model_config)
+        return _HandshakeMetadata(self._worker.rank_info, label)
 
     def bind_connector_metadata(self, connector_metadata: _StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -1,7 +1,7 @@
 """Keeps vLLM from reusing the blocks that workers still read for a save or an offer."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ class Holds:
     def __init__(self, pool: Any, ranks: int) -> None:
         self._pool, self._ranks = pool, ranks
         self._holds: dict[str, _Hold] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holds)
 
     def __len__(self) -> int:
         return len(self._holds)

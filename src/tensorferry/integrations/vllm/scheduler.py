@@ -156,15 +156,19 @@ class Scheduler:
     def take_events(self) -> list[Any]:
         return self._events.take() if self._events else []
 
-    def end_holds(self, on_workers: Callable[[list[str]], None], *, preempts: bool) -> None:
+    def end_holds(
+        self, on_workers: Callable[[list[str]], None], *, preempts: bool, offers: bool = False
+    ) -> None:
         """vLLM is about to reset its cache, which fails while any block is held.
 
-        `on_workers` must return only once no worker reads the blocks of those holds.
+        `on_workers` must return only once no worker reads the blocks of those holds. With `offers`,
+        those of finished requests end too, and their decode engines recompute.
         """
         self._saves.forget_final_states()
         names = self._saves.unfinished_holds()
         names += self._handoffs.cancelled_holds
         names += self._handoffs.running_holds() if preempts else ()
+        names = list(self.engine.holds) if offers else names
         if names:
             on_workers(names)
         for name in names:
@@ -175,6 +179,19 @@ class Scheduler:
 
     def reset(self, *, is_clean: bool) -> None:
         self.versions.reset(is_clean=is_clean)
+        self._follow_version()
+
+    def load_weights(self, label: str, *, is_clean: bool) -> None:
+        self.versions.load(label, is_clean=is_clean)
+        self._follow_version()
+
+    def update_weights(self) -> None:
+        stored = self.versions.stored
+        self.versions.update_weights()
+        if self.versions.stored != stored:
+            self._follow_version()
+
+    def _follow_version(self) -> None:
         for progress in self._requests.values():
             saved = progress.saved
             progress.saved = Saved(saved.request, saved.hashes, self.versions.stored)

@@ -1,6 +1,6 @@
-"""Parses and checks `kv_connector_extra_config`."""
+"""Parses and checks `kv_connector_extra_config` and `model_loader_extra_config`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -9,6 +9,7 @@ from tensorferry.net import address
 from tensorferry.store.client import Store
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
+_S = TypeVar("_S", bound=msgspec.Struct)
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,14 +25,26 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     store_timeout: _Seconds = 5
 
 
+class WeightSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    store: str
+    name: str
+    version: int | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0)] = 600
+
+
+def convert(what: str, given: dict[str, Any], kind: type[_S]) -> _S:
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(
+            f"{what}: {error}. It takes: {', '.join(kind.__struct_fields__)}."
+        ) from None
+
+
 def parse(extra_config: dict[str, Any]) -> Settings:
     """Numbers may be text and an optional setting blank, as templates write them."""
     given = {name: value for name, value in extra_config.items() if not _is_left_out(name, value)}
-    try:
-        settings = msgspec.convert(given, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        known = ", ".join(Settings.__struct_fields__)
-        raise ValueError(f"kv_connector_extra_config: {error}. It takes: {known}.") from None
+    settings = convert("kv_connector_extra_config", given, Settings)
     if settings.version_key is not None and (settings.store is None or settings.version):
         raise ValueError(
             "kv_connector_extra_config: version_key needs store, and replaces version."

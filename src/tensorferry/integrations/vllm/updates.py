@@ -1,12 +1,16 @@
 """vLLM tells a connector nothing of new weights, adapters or resets, so its calls are observed."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
 from tensorferry.integrations import hooks
+from tensorferry.integrations.vllm import published
+from tensorferry.integrations.vllm.plugin import NAME
 from tensorferry.integrations.vllm.scheduler import Scheduler
 from tensorferry.integrations.vllm.worker import Worker
 
@@ -18,20 +22,56 @@ workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # Those of this process.
 
 def report_to(scheduler: Scheduler, config: Any) -> None:
     _models[scheduler] = config.model_config
-    _install_hooks()
+    install_hooks()
 
 
 @functools.cache
-def _install_hooks() -> None:
-    hooks.before(EngineCore, "collective_rpc", _on_rpc)
+def install_hooks() -> None:
+    hooks.around(EngineCore, "collective_rpc", _around_rpc)
     hooks.before(EngineCore, "add_lora", _on_adapter)
     hooks.before(EngineCore, "reset_prefix_cache", _on_reset)
 
 
-def _on_rpc(core: Any, method: Any, *_: object, **__: object) -> None:
-    if str(getattr(method, "__name__", method)).startswith(_UPDATES):
+@contextlib.contextmanager
+def _around_rpc(core: Any, method: Any, *_: object, **__: object) -> Iterator[None]:
+    name, config = str(getattr(method, "__name__", method)), core.vllm_config
+    has_backend = getattr(config.weight_transfer_config, "backend", None) == NAME
+    is_update = name.startswith(_UPDATES) and not (has_backend and name == "start_weight_update")
+    is_ours = has_backend and name == "update_weights"
+    for scheduler in _schedulers(core) if is_update and not is_ours else ():
+        scheduler.update_weights()
+    if not (is_update and (has_backend or config.load_config.load_format == NAME)):
+        yield
+        return
+    before = core.model_executor.collective_rpc(published.report, args=(not is_ours,))
+    try:
+        yield
+    finally:
+        after = core.model_executor.collective_rpc(published.report, args=(False,))
+        if after != before:
+            labels = {label for _, label in after}
+            _on_written(core, labels.pop() if len(labels) == 1 else None)
+
+
+def _on_written(core: Any, label: str | None) -> None:
+    """Nothing of the old weights is served: running requests compute their prompts again."""
+    is_clean = False
+    for scheduler in _schedulers(core):
+        scheduler.end_holds(functools.partial(_on_workers, core), preempts=True, offers=True)
+        if label is None:
+            scheduler.update_weights()
+    try:
+        is_clean = core.reset_prefix_cache(reset_running_requests=True)
+        core.reset_encoder_cache()
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The weights were loaded, but vLLM still has blocks of the old ones. Finish the "
+            f"update, and call /reset_prefix_cache?reset_external=true until it succeeds. {error}"
+        ) from None
+    finally:
         for scheduler in _schedulers(core):
-            scheduler.versions.update_weights()
+            if label:
+                scheduler.load_weights(label, is_clean=is_clean)
 
 
 def _on_adapter(core: Any, lora_request: Any) -> None:
@@ -41,12 +81,12 @@ def _on_adapter(core: Any, lora_request: Any) -> None:
 
 def _on_reset(core: Any, reset_running_requests: bool = False, *_: object, **__: object) -> None:
     """A save's hold would make the reset fail, and leave vLLM with the old weights' blocks."""
-
-    def on_workers(holds: list[str]) -> None:
-        core.model_executor.collective_rpc(_end_holds, args=(holds,))
-
     for scheduler in _schedulers(core):
-        scheduler.end_holds(on_workers, preempts=reset_running_requests)
+        scheduler.end_holds(functools.partial(_on_workers, core), preempts=reset_running_requests)
+
+
+def _on_workers(core: Any, holds: list[str]) -> None:
+    core.model_executor.collective_rpc(_end_holds, args=(holds,))
 
 
 def _end_holds(_: object, holds: list[str]) -> None:

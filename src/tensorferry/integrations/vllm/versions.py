@@ -12,7 +12,10 @@ from tensorferry.store.client import Store
 
 
 class Versions:
-    """`stored` is the version of the prefix cache's blocks, and `handed_off` that of hand-offs."""
+    """`stored` is the version of the prefix cache's blocks, and `handed_off` that of hand-offs.
+
+    While the engine has a version that WeightSync published, both are its label.
+    """
 
     def __init__(
         self, settings: Settings, store: Store | None, prefixes: FailSafePrefixCache | None
@@ -22,6 +25,7 @@ class Versions:
         self._adapters = Adapters()
         self._is_suspended = False  # vLLM may hold blocks of weights other than the version's.
         self._is_just_reset = False  # Nothing was computed or loaded since a clean reset.
+        self._label: str | None = None
 
     def on_request(self, request: Any) -> None:
         if request.lora_request and self._prefixes:
@@ -34,12 +38,21 @@ class Versions:
         adapter = request.lora_request
         return not (self._is_suspended or (adapter and self._adapters.is_replaced(adapter)))
 
+    def load(self, label: str, *, is_clean: bool) -> None:
+        """The weights are now those that WeightSync published under this label."""
+        if label != self._label:
+            self._adapters.replaced.clear()
+        self._label, self._is_suspended, self._is_just_reset = label, not is_clean, is_clean
+        self.stored = self.handed_off = label if is_clean else secrets.token_hex(16)
+
     def reset(self, *, is_clean: bool) -> None:
         """The weights may have changed. `is_clean` says that vLLM holds no block of the old ones.
 
         Other engines may go on saving under the old version. So unless the new weights have been
         given a name, the version under which this engine stores is its own.
         """
+        if self._label:  # Then they have not.
+            return self.load(self._label, is_clean=True) if is_clean else None
         old, self.stored = self._named, secrets.token_hex(16)
         self._is_suspended, self._is_just_reset = not is_clean, is_clean
         self._adapters.replaced.clear()
@@ -55,6 +68,9 @@ class Versions:
 
     def update_weights(self) -> None:
         """The weights are about to change. Trainers reset the caches before that, or after it."""
+        if self._label:
+            self._label = None
+            self.reset(is_clean=self._is_just_reset)
         if self._is_suspended or not self._prefixes or self._was_reset_for_update():
             return
         self._is_suspended = True
@@ -77,6 +93,6 @@ class Versions:
 
     def _was_reset_for_update(self) -> bool:
         try:
-            return self._is_just_reset and self._read() == self._named
+            return self._is_just_reset and not self._label and self._read() == self._named
         except (TensorferryError, ValueError):
             return False
