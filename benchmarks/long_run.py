@@ -4,9 +4,8 @@ import argparse
 import contextlib
 import itertools
 import os
+import random
 import statistics
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,77 +31,84 @@ def labels(first, count):
     return np.arange(first, first + count) // GROUP
 
 
-class Tenth(NamedTuple):
-    rows_per_second: float
-    memory: int  # The node's private memory.
+class Usage(NamedTuple):
+    """A node's, at the end of some steps. `disk` is the most that its folder took during them."""
+
+    memory: int  # Private, so without the arena.
     arena: int
     descriptors: int
     threads: int
-    disk: int  # The most that the folder took.
+    disk: int
 
 
-def folder_bytes(folder):
-    total = 0
-    for path in Path(folder).rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_blocks * 512
-    return total
+class Run(Contender):
+    """Each step rewrites half of its rows. The trainer is too slow, so a fifth of them go stale."""
 
+    def __init__(self):
+        super().__init__()
+        self.path = self.folder()
+        self.store = self.enter_context(Store(capacity="256MiB", dir=self.path / "store"))
+        self.queue = Queue(self.store, "train", tasks=["reward", "update"], group_size=GROUP)
+        self.tokens = ragged(STEP, 64, 448)
+        self.steps = self.trained = self.disk = 0
 
-def pass_rows(count):
-    """Each step rewrites half of its rows. The trainer falls behind, so a fifth go stale."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Store(capacity="256MiB", dir=Path(folder, "store")) as store,
-    ):
-        queue = Queue(store, "train", tasks=["reward", "update"], group_size=GROUP)
-        tokens, steps, trained = ragged(STEP, 64, 448), count // STEP // 10, 0
+    def step(self):
+        """Returns its seconds."""
+        seconds, _ = timed(self.work, self.queue, self.steps)
+        self.steps, disk = self.steps + 1, 0
+        for path in (self.path / "store").rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                disk += path.stat().st_blocks * 512
+        self.disk = max(self.disk, disk)
+        return seconds
+
+    def work(self, queue, version):
+        groups = labels(version * STEP, STEP)
+        rows = queue.put({"tokens": self.tokens}, groups=groups, version=version)
+        with queue.take("reward", ["tokens"], size=STEP, timeout=0):
+            queue.put({"reward": np.ones(STEP, "f4")}, rows=rows)
+            queue.put({"tokens": self.tokens[::2]}, rows=rows[::2])
+        queue.drop(rows[:GROUP])
+        queue.drop_older(version - STALENESS)
         sampler = Sampler(groups=True, balance_by="tokens", budget=256 * 400)
+        for _ in range(2):
+            with queue.take("update", ["tokens", "reward"], size=STEP, sampler=sampler) as batch:
+                check(min(batch.versions) >= version - STALENESS)
+                self.trained += len(batch)
+        if version % 10 == 0:  # By steps and not by the clock, so that tenths do equal work.
+            queue.flush()
+        if version % 50 == 0:
+            queue.save(self.path / "checkpoint")
 
-        def step(version):
-            rows = queue.put(
-                {"tokens": tokens}, groups=labels(version * STEP, STEP), version=version
-            )
-            with queue.take("reward", ["tokens"], size=STEP, timeout=0):
-                queue.put({"reward": np.ones(STEP, "f4")}, rows=rows)
-                queue.put({"tokens": tokens[::2]}, rows=rows[::2])
-            queue.drop(rows[:GROUP])
-            queue.drop_older(version - STALENESS)
-            for _ in range(2):
-                with queue.take(
-                    "update", ["tokens", "reward"], size=STEP, sampler=sampler
-                ) as batch:
-                    check(min(batch.versions) >= version - STALENESS)
-                    yield len(batch)
-            if version % 10 == 0:  # By steps and not by the clock, so that tenths do equal work.
-                queue.flush()
-            if version % 50 == 0:
-                queue.save(Path(folder, "checkpoint"))
-
-        for tenth in range(10):
-            seconds = disk = 0
-            for version in range(tenth * steps, (tenth + 1) * steps):
-                took, taken = timed(sum, step(version))
-                seconds, trained = seconds + took, trained + taken
-                disk = max(disk, folder_bytes(Path(folder, "store")))
-            descriptors, threads, memory = usage(store._sessions.node.process.pid)
-            arena = store.stats()["allocated"]
-            yield Tenth(steps * STEP / seconds, memory, arena, descriptors, threads, disk)
-        stats = queue.stats()
-        check(stats["dropped_stale"] > count // 10)
-        check(trained + stats["dropped"] + stats["dropped_stale"] + stats["rows"] == count)
+    def usage(self):
+        stats = self.queue.stats()
+        gone = self.trained + stats["dropped"] + stats["dropped_stale"]
+        check(gone + stats["rows"] == self.steps * STEP)
+        descriptors, threads, memory = usage(self.store._sessions.node.process.pid)
+        disk, self.disk = self.disk, 0
+        return Usage(memory, self.store.stats()["allocated"], descriptors, threads, disk)
 
 
 def million():
-    print("tenth     rows/s  node MiB  arena MiB  descriptors  threads  disk MiB")
-    for number, each in enumerate(tenths := list(pass_rows(1_000_000)), 1):
-        print(
-            f"{number:>5}{each.rows_per_second:>11,.0f}{each.memory / 2**20:>10.1f}"
-            f"{each.arena >> 20:>11}{each.descriptors:>13}{each.threads:>9}"
-            f"{each.disk / 2**20:>10.1f}"
-        )
-    ratio = tenths[-1].rows_per_second / tenths[0].rows_per_second
-    print(f"The last runs at {ratio:.2f}x the first.")
+    """The last tenth takes turns with the first of another run, so that noise falls on both."""
+    steps, chance = 1_000_000 // STEP // 10, random.Random(0)
+    with Run() as old, Run() as new:
+        for run, _ in itertools.product((old, new), range(steps)):
+            run.step()  # Until rows go stale, the backlog grows and a step has less to do.
+        print("tenth  node MiB  arena MiB  descriptors  threads  disk MiB")
+        for tenth in range(1, 11):
+            runs = (old, new) if tenth == 10 else (old,)
+            seconds = dict.fromkeys(runs, 0)
+            for _ in range(steps):
+                for run in chance.sample(runs, len(runs)):
+                    seconds[run] += run.step()
+            memory, arena, descriptors, threads, disk = old.usage()
+            print(
+                f"{tenth:>5}{memory / 2**20:>10.1f}{arena >> 20:>11}{descriptors:>13}{threads:>9}"
+                f"{disk / 2**20:>10.1f}"
+            )
+    last, first = (steps * STEP / seconds[run] for run in (old, new))
+    print(f"Rows a second: {first:,.0f} in the first, {last:,.0f} in the last: {last / first:.2f}x")
 
 
 class Backlog:

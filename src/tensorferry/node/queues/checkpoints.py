@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorferry.errors import Aborted, Corrupt
+from tensorferry.node.calls import Calls
 from tensorferry.node.owners import Call, Handler, ReplyChannel
 from tensorferry.node.queues import saved
 from tensorferry.node.queues.snapshot import Snapshot
@@ -21,6 +22,16 @@ class _Save:
     queue: QueueState
     snapshot: Snapshot
     sent: set[int] = field(default_factory=set)  # Packs.
+    next_page: tuple[bytes, list[int]] | None = None
+
+    def read_page(self) -> tuple[bytes, list[int]]:
+        """The next runs of rows, and each new pack's number and size. Both are empty at the end."""
+        count = min(_PAGE_ROWS, _PAGE_VALUES // max(1, self.queue.ledger.field_count))
+        if not (rows := self.snapshot.read(count)):
+            return b"", []
+        runs, sizes = saved.runs_of(self.snapshot, rows)
+        self.sent.update(new := sorted(sizes.keys() - self.sent))
+        return runs, [number for pack in new for number in (pack, sizes[pack])]
 
 
 @dataclass
@@ -34,12 +45,14 @@ class Checkpoints:
 
     def __init__(
         self,
+        calls: Calls,
         find: Callable[[protocol.OnQueue], QueueState],
         delete_packs: Callable[[QueueState, list[int]], None],
         *,
         durable: bool,
     ) -> None:
         self._find, self._delete_packs, self._durable = find, delete_packs, durable
+        self._calls = calls
         self._under_way: dict[ReplyChannel, dict[int, _Save | _Restore]] = {}
 
     def handlers(self) -> dict[type, Handler]:
@@ -81,17 +94,15 @@ class Checkpoints:
         works[request.id] = _Save(queue, queue.ledger.begin_snapshot())
         return Reply(request.id, data=saved.queue_state(queue.name, queue.ledger))
 
-    def _read_rows(self, call: Call, request: protocol.ReadRows) -> Reply:
-        queue, save = self._find(request), self._under_way.get(call.channel, {}).get(request.save)
+    def _read_rows(self, call: Call, request: protocol.ReadRows) -> None:
+        self._find(request)  # It may have been deleted.
+        save = self._under_way.get(call.channel, {}).get(request.save)
         if not isinstance(save, _Save):
             raise Aborted("The node is not saving this queue.")
-        count = min(_PAGE_ROWS, _PAGE_VALUES // max(1, queue.ledger.field_count))
-        if not (rows := save.snapshot.read(count)):
-            return Reply(request.id)
-        runs, sizes = saved.runs_of(save.snapshot, rows)
-        new = sorted(sizes.keys() - save.sent)
-        save.sent.update(new)
-        return Reply(request.id, [n for pack in new for n in (pack, sizes[pack])], data=runs)
+        runs, packs = save.next_page or save.read_page()
+        save.next_page = None
+        self._calls.answer(call, Reply(request.id, packs, data=runs))
+        save.next_page = save.read_page()  # While the client writes.
 
     def _restore(self, call: Call, request: protocol.Restore) -> Reply:
         _, ledger = saved.empty_ledger(request.state, durable=self._durable)

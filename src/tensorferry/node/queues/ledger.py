@@ -248,7 +248,9 @@ class Ledger:
         return self._expire(list(map(self.rows.__getitem__, self.versions.old_rows(limit))))
 
     def begin_snapshot(self) -> Snapshot:
-        self.snapshots.append(snapshot := Snapshot(self.rows, self.left_out, self.next_pack))
+        pages = self.snapshots.pages
+        snapshot = Snapshot(self.rows, pages, self.left_out, self.next_row, self.next_pack)
+        self.snapshots.open.append(snapshot)
         return snapshot
 
     def _expire(self, stale: list[Row]) -> int:
@@ -315,6 +317,7 @@ class Ledger:
     def _enter(self, rows: list[Row]) -> None:
         self.rows |= {row.id: row for row in rows}
         self.versions.add(rows)
+        self.snapshots.count(rows, 1)
         for task in self.tasks.values():
             task.owed += len([row for row in rows if row.owed & task.bit])
         self._list(rows)
@@ -330,6 +333,7 @@ class Ledger:
         self._note(rows)
         listed = [row for row in rows if not row.stale] if self.stale_rows else rows
         self.versions.remove(listed)
+        self.snapshots.count(rows, -1)
         self.stale_rows -= len(rows) - len(listed)
         for row in rows:
             del self.rows[row.id]
@@ -399,7 +403,7 @@ class Ledger:
 
     def _set_joined(self, group: Group, joined: int) -> None:
         """-1 closes it for good."""
-        for snapshot in self.snapshots:
+        for snapshot in self.snapshots.open:
             snapshot.keep_group(group)
         group.joined = joined
         unfilled = self._unfilled.setdefault(group.label, {})

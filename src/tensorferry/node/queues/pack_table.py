@@ -38,7 +38,7 @@ class PackTable(dict[int, Pack]):
         for start, end in itertools.pairwise(sorted(edges)):
             cells = {}
             for column, packs, starts in table:
-                at, lengths = bisect.bisect(starts, start) - 1, column.lengths[start:end]
+                at, lengths = bisect.bisect(starts, start) - 1, tuple(column.lengths[start:end])
                 cells[column.field] = Cell(packs[at], ids[start], start - starts[at], lengths)
             yield ids[start:end], cells
 

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-_page_of = (256).__rfloordiv__
+PAGE_IDS = 256
+page_of = PAGE_IDS.__rfloordiv__
 _id_of, _fields_of = operator.attrgetter("id"), operator.attrgetter("fields")
 
 
@@ -16,23 +17,25 @@ class IdSet:
 
     def __init__(self) -> None:
         self.count = 0
-        self._pages: dict[int, set[int]] = {}
+        # Not sets: the garbage collector would visit each id, but it skips a dict of integers.
+        self._pages: dict[int, dict[int, None]] = {}
         self._order: list[int] = []
 
     def add(self, ids: Iterable[int]) -> None:
-        for number, some in itertools.groupby(ids, _page_of):
+        for number, some in itertools.groupby(ids, page_of):
             if (page := self._pages.get(number)) is None:
-                page = self._pages[number] = set()
+                page = self._pages[number] = {}
                 bisect.insort(self._order, number)
             self.count -= len(page)
-            page.update(some)
+            page.update(dict.fromkeys(some))
             self.count += len(page)
 
     def remove(self, ids: Iterable[int]) -> None:
-        for number, some in itertools.groupby(ids, _page_of):
+        for number, some in itertools.groupby(ids, page_of):
             page = self._pages[number]
             self.count -= len(page)
-            page.difference_update(some)
+            for each in some:
+                page.pop(each, None)
             self.count += len(page)
             if not page:
                 del self._pages[number], self._order[bisect.bisect_left(self._order, number)]

@@ -58,7 +58,9 @@ class QueueService(Service):
         self._capacity = contents.arena.capacity + disk_capacity
         self._compactor = Compactor(reactor, store, contents.arena, self._changed)
         self._is_durable = contents.tier is not None
-        self._checkpoints = Checkpoints(self._find, self._delete_packs, durable=self._is_durable)
+        self._checkpoints = Checkpoints(
+            calls, self._find, self._delete_packs, durable=self._is_durable
+        )
 
     def handlers(self) -> dict[type, Handler]:
         return self._checkpoints.handlers() | {
