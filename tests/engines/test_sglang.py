@@ -1,96 +1,20 @@
 """SGLang's own backend factory and host pools, with no server."""
 
+# ruff: noqa: F401, F811
 import pytest
 import torch
 
-from tensorferry import Store, Unavailable
+from tensorferry import Unavailable
+from tests.engines.sglang_pools import KEYS, add_scales, backend, pages_of, slots, state_pool, store
 
 pytestmark = pytest.mark.engines
 
-LAYERS, HEADS, DIM, PAGE = 3, 2, 16, 4
-KEYS = [f"{number:064x}" for number in range(5)]
 POOLS = [
     *(("mha", name) for name in ("layer_first", "page_first", "page_first_direct", "page_head")),
     *(("mla", name) for name in ("layer_first", "page_first", "page_first_direct")),
     ("mha", "page_unified"),
     ("mla", "page_unified"),
 ]
-
-
-def host_pool(kind, layout, dtype=torch.bfloat16):
-    from sglang.srt.mem_cache import device_pool_info as info
-    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-    from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
-
-    heads, cpu = HEADS if kind == "mha" else 1, torch.device("cpu")
-    rows = tuple(torch.zeros(32, heads, DIM, dtype=dtype) for _ in range(LAYERS))
-    pointers = torch.tensor([row.data_ptr() for row in rows], dtype=torch.uint64)
-    common = {"page_size": PAGE, "dtype": dtype, "device": cpu}
-    sizes = {"device_capacity_tokens": 32, "start_layer": 0, "end_layer": LAYERS}
-    if kind == "mha":
-        buffers = info.KVBuffers(
-            k=rows,
-            v=rows,
-            k_data_ptrs=pointers,
-            v_data_ptrs=pointers,
-            layout=info.KVBufferLayout.NHD,
-        )
-        device = info.MHABufferInfo(
-            buffers=buffers, head_num=HEADS, head_dim=DIM, v_head_dim=DIM, **common
-        )
-        return MHATokenToKVPoolHost(device, 2, 0, PAGE, layout, False, **sizes)
-    device = info.MLABufferInfo(
-        buffers=rows,
-        data_ptrs=pointers,
-        layer_indices=tuple(range(LAYERS)),
-        device_layer_num=LAYERS,
-        kv_lora_rank=DIM - 4,
-        qk_rope_head_dim=4,
-        kv_cache_dim=DIM,
-        **common,
-    )
-    return MLATokenToKVPoolHost(device, 2, 0, PAGE, layout, False, target_layer_num=LAYERS, **sizes)
-
-
-@pytest.fixture
-def store(closing):
-    return closing(Store(capacity="16MiB"))
-
-
-@pytest.fixture
-def backend(store):
-    from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-    from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
-
-    def make(kind="mha", layout="page_first", dtype=torch.bfloat16, rank=0, model="m", **more):
-        extra = {
-            "backend_name": "tensorferry",
-            "module_path": "tensorferry.integrations.sglang",
-            "class_name": "TensorferryStorage",
-            "interface_v1": 1,
-            "store": store.address,
-        }
-        config = HiCacheStorageConfig(
-            *(rank, 2, 0, 1, 0, 1, kind == "mla", False, layout == "page_first", model),
-            extra_config=extra | more,
-        )
-        pool = host_pool(kind, layout, dtype)
-        pool.kv_buffer.view(torch.uint8).random_()
-        storage = StorageBackendFactory.create_backend("dynamic", config, pool)
-        storage.register_mem_pool_host(pool)
-        return storage
-
-    return make
-
-
-def slots(pages):
-    return torch.cat([torch.arange(PAGE) + page * PAGE for page in pages])
-
-
-def pages_of(storage):
-    pool = storage.mem_pool_host
-    firsts = range(0, pool.size, PAGE)
-    return [pool.get_data_page(first).view(torch.uint8).numpy().tobytes() for first in firsts]
 
 
 @pytest.mark.parametrize(("kind", "layout"), POOLS)
@@ -110,13 +34,9 @@ def test_pages_make_the_round_trip_and_no_other_is_touched(backend, kind, layout
 
 
 def test_an_mxfp8_page_is_stored_with_its_scales(backend):
-    from sglang.srt.mem_cache.pool_host.mha_mxfp8 import MHATokenToKVPoolMXFP8Host
-
     writer, reader = backend(), backend()
     for pool in (writer.mem_pool_host, reader.mem_pool_host):
-        pool.__class__ = MHATokenToKVPoolMXFP8Host  # Its constructor needs a GPU.
-        pool.k_sf_page_bytes = pool.v_sf_page_bytes = 8
-        pool.k_scale_host, pool.v_scale_host = torch.randint(256, (2, 8, LAYERS * 8)).byte()
+        add_scales(pool)
     assert writer.batch_set_v1(KEYS[:2], slots([3, 1])) == [True] * 2
     assert reader.batch_get_v1(KEYS[:2], slots([0, 5])) == [True] * 2
     there, here = writer.mem_pool_host, reader.mem_pool_host
@@ -164,5 +84,7 @@ def test_what_it_cannot_serve_is_refused_at_the_start(backend):
     with pytest.raises(ValueError, match="kv_cache_dtype"):
         backend(dtype=torch.uint8)
     assert not backend(dtype=torch.uint8, model="m-dtype_float8_e4m3fn").exists(KEYS[0])
-    with pytest.raises(Unavailable, match="mamba pool"):
-        backend().register_mem_host_pool_v2(None, "mamba")
+    with pytest.raises(ValueError, match="store_timeout"):
+        backend(store_timeout=0)
+    with pytest.raises(Unavailable, match=r"mamba pool.* side states"):
+        backend().register_mem_host_pool_v2(state_pool(torch.zeros(8, 2)), "mamba")

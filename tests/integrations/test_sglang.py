@@ -11,9 +11,14 @@ from tensorferry.integrations.sglang.weights import WeightVersion
 
 
 def version_after(events):
-    """Events are WeightVersion's methods, `update` for a whole one, or new weight versions."""
+    """Events are WeightVersion's methods, `update` for a whole one, or new weight versions.
+
+    `ours` is our loader with the label "policy/1", and `refused` is one that has written nothing.
+    """
     names = ["default"]
     weights = WeightVersion(lambda: names[-1])
+    weights.ours = lambda: (weights.begin_load(), weights.loaded("policy/1"))
+    weights.refused = lambda: (weights.begin_load(), weights.loaded_nothing())
     for event in re.sub(r"\bupdate", "begin_update end_update", events).split():
         getattr(weights, event, lambda event=event: names.append(event))()
     return weights.current()
@@ -32,6 +37,14 @@ def version_after(events):
         ("flushed begin_update v1 flushed", None),
         ("flushed begin_update v1 use end_update", None),
         ("v1", None),
+        ("update v1 of_weights", None),
+        ("update of_weights v1 flushed", "v1"),
+        ("begin_update ours flushed end_update", "policy/1"),
+        ("flushed begin_update ours v1 flushed end_update flushed use flushed flushed", "policy/1"),
+        ("begin_update ours end_update", None),
+        ("begin_update fail_update ours end_update flushed", "policy/1"),
+        ("begin_update ours end_update begin_update refused end_update flushed", "policy/1"),
+        ("use begin_update refused flushed end_update", "default"),
     ],
 )
 def test_a_version_is_shared_only_while_all_pages_are_its_own(events, version):
@@ -46,6 +59,10 @@ def test_a_version_is_shared_only_while_all_pages_are_its_own(events, version):
         "update v1 flushed update flushed",
         "update v1 flushed use update default flushed",
         "begin_update fail_update v1 end_update flushed",
+        "begin_update ours begin_load end_update flushed",
+        "begin_update begin_load refused end_update flushed",
+        "begin_update ours fail_update end_update flushed",
+        "begin_update ours end_update flushed use update flushed",
     ],
 )
 def test_weights_without_a_new_name_are_shared_with_no_other_server(events):

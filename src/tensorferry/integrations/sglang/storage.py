@@ -1,34 +1,48 @@
-"""HiCache's zero-copy storage interface, on a store."""
+"""HiCache's zero-copy storage interface, in both its versions, on a store."""
 
 import logging
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+import torch
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolTransferResult,
+    l3_page_span,
+)
+from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
-from tensorferry import _native
-from tensorferry.errors import LayoutMismatch, TensorferryError, Unavailable
-from tensorferry.integrations.sglang import server
+from tensorferry.arguments import seconds
+from tensorferry.errors import Unavailable
+from tensorferry.integrations.sglang import hits, server, shares
+from tensorferry.integrations.sglang.node import Node
+from tensorferry.integrations.sglang.pages import Pages
 from tensorferry.integrations.sglang.weights import UNNAMED
 from tensorferry.kv.prefix_keys import digest
-from tensorferry.store import calls, chains
-from tensorferry.store.client import Store, run_on
-from tensorferry.transfer.plan import Numbers, runs
-from tensorferry.transfer.regions import ADDRESS_SPACE
+from tensorferry.store import chains
+from tensorferry.store.client import run_on
+from tensorferry.store.session import Session
+from tensorferry.store.steps import Steps
 
 _log = logging.getLogger(__package__)
-# What gives a page's bytes their meaning. A kind of pool has only some of these.
-_POOL_FIELDS = (
-    *("layout", "dtype", "page_size", "start_layer", "layer_num", "size_per_token"),
-    *("head_num", "head_dim", "v_head_dim", "head_group_num", "kv_cache_dim"),
-    *("storage_format_tag", "dsa_kv_cache_store_fp8", "page_unified_layout"),
-)
-_RANK_FIELDS = "pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size", "dcp_rank", "dcp_size"
+_MAIN = "kv"
+
+
+class _Pool(NamedTuple):
+    host: Any
+    share: str
+
+    @property
+    def has_bytes(self) -> bool:
+        """DeepSeek V4's main pool only numbers the pages of the others."""
+        return not isinstance(self.host, LogicalHostPool)
 
 
 class TensorferryStorage(HiCacheStorage):
-    """A page is one evictable value. A node that fails costs hits, and never a request."""
+    """A page of a pool is one evictable value. A node that fails costs hits, never a request."""
+
+    rank_keyed_mha_drafts = True
 
     def __init__(self, storage_config: Any, _: object = None) -> None:
         self._config = config = storage_config
@@ -43,127 +57,160 @@ class TensorferryStorage(HiCacheStorage):
         self._model = options.get("model") or config.model_name, options.get("version")
         if not self._model[0]:
             raise ValueError('tensorferry needs a "model" to tell this model\'s pages from others.')
+        if not (timeout := seconds('"store_timeout"', options.get("store_timeout", 5))):
+            raise ValueError('"store_timeout" must be a number of seconds above 0.')
+        self._family = f"sglang/1/{digest(self._model)[:16].hex()}/"
         self._weights, self._model_facts = server.observe()
         self._is_suspended = False
-        self._store = Store(options["store"])
+        self._pools: dict[str, _Pool] = {}
+        self._node = Node(options["store"], timeout)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
-        config, pool = self._config, mem_pool_host
-        facts = [str(getattr(pool, name, None)) for name in _POOL_FIELDS]
-        facts.append(dtype := config.extra_config.get("kv_cache_dtype", ""))
+        pool = _Pool(mem_pool_host, shares.of_main_pool(self._config, mem_pool_host))
         # The pool calls every 8-bit format uint8. SGLang appends the real one to the model's name.
-        if pool.dtype.itemsize == 1 and not dtype and "dtype_" not in self._model[0]:
+        is_named = self._config.extra_config.get("kv_cache_dtype") or "dtype_" in self._model[0]
+        if pool.has_bytes and pool.host.dtype.itemsize == 1 and not is_named:
             raise ValueError('tensorferry needs "kv_cache_dtype", as given to --kv-cache-dtype.')
-        ranks = [getattr(config, name) for name in _RANK_FIELDS]
-        # Where all ranks hold the same bytes, only one of them writes.
-        heads = None if config.is_rank_replicated else (config.tp_rank, config.tp_size)
-        self._family = f"sglang/1/{digest(self._model)[:16].hex()}/"
-        self._share = digest(type(pool).__name__, facts, ranks, heads)[:16].hex()
+        self._pools[_MAIN] = pool
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: object) -> None:
-        if str(host_pool_name) != "kv":
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        if (name := str(host_pool_name)) == _MAIN:
+            return
+        main, draft = self._pools[_MAIN].share, server.draft_facts()
+        pool = _Pool(host_pool, shares.of_further_pool(self._config, main, name, host_pool, draft))
+        try:
+            if pool.has_bytes:
+                Pages(host_pool, torch.arange(l3_page_span(host_pool)), 1, 0)
+        except (AttributeError, NotImplementedError, ValueError) as error:
             raise Unavailable(
-                f"tensorferry stores keys and values, but not this model's {host_pool_name} pool."
-            )
-
-    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        if (prefix := self._prefix(self._weights.current())) is None:
-            return 0
-        return self._attempt(chains.leading, [prefix + key for key in keys]) or 0
+                f"tensorferry cannot store this model's {name} pool, since SGLang does not say "
+                f"where its pages lie: {error}"
+            ) from error
+        self._pools[name] = pool
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
 
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        return int(self.batch_exists_v2(keys).kv_hit_pages)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
+    ) -> Any:
+        needs = [(_MAIN, None), *((each.name, _window(each)) for each in pool_transfers or ())]
+        needs = [(name, window) for name, window in needs if self._pools[name].has_bytes]
+        version = self._weights.current()
+        if not (self._may_use(version) and needs):
+            return PoolTransferResult(0, {}, [])
+        wanted = [(self._prefix(name, version), window) for name, window in needs]
+        if (stops := self._node.attempt(hits.look_up, wanted, keys)) is None:
+            return PoolTransferResult(0, {}, [])
+        longest = {name: max(each) for (name, _), each in zip(needs, stops, strict=True) if each}
+        common = sorted(set.intersection(*stops))
+        return PoolTransferResult(max(common, default=0), longest, common)
+
     def batch_set_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
-        if (prefix := self._prefix(self._weights.current())) is None:
-            return [False] * len(keys)
-        chain, first, pages = self._chain(prefix, keys, host_indices, extra_info)
-
-        def gather(places: Numbers, addresses: Numbers) -> None:
-            _native.copy(*pages.walks(places - first, addresses), _native.Gate())
-
-        if self._attempt(chains.save, chain, first, pages.form, gather) is None:
-            return [False] * len(keys)
-        return self._attempt(calls.present, chain[first:]) or [False] * len(keys)
+        return self._save(_MAIN, _earlier(extra_info), keys, host_indices)
 
     def batch_get_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
-        if (prefix := self._prefix(self._weights.use())) is None:
-            return [False] * len(keys)
-        chain, first, pages = self._chain(prefix, keys, host_indices, extra_info)
+        return self._load(_MAIN, _earlier(extra_info), keys, host_indices)
 
-        def scatter(places: Numbers, addresses: Numbers, description: bytes) -> None:
-            if description != pages.form.description:
-                raise LayoutMismatch("A stored page is cut up in another way than this pool's.")
-            there, here = pages.walks(places - first, addresses)
-            _native.copy(here, there, _native.Gate())
+    def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return _for_each(self._save, transfers, extra_info)
 
-        stop = self._attempt(chains.load, chain, first, pages.form, scatter) or 0
-        return [place < stop for place in range(first, len(chain))]
+    def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return _for_each(self._load, transfers, extra_info)
 
     def clear(self) -> None:
-        run_on(self._store, chains.clear, self._family)
+        run_on(self._node.store, chains.clear, self._family)
 
     def close(self) -> None:
-        self._store.close()
+        self._node.close()
 
     def _copying(self, *_: object, **__: object) -> NoReturn:
         raise Unavailable("tensorferry serves SGLang by its zero-copy interface alone.")
 
     get = set = batch_get = batch_set = _copying
 
-    def _prefix(self, version: str | None) -> str | None:
-        """The key prefix for this weight version. None while storage must not be used."""
+    def _save(self, name: str, earlier: list[str], keys: list[str], indices: Any) -> list[bool]:
+        return self._move(_save, self._weights.current(), name, earlier, keys, indices)
+
+    def _load(self, name: str, earlier: list[str], keys: list[str], indices: Any) -> list[bool]:
+        return self._move(_load, self._weights.use(), name, earlier, keys, indices)
+
+    def _move(
+        self,
+        call: Callable[[Session, list[str], int, Pages], Steps[list[bool]]],
+        version: str | None,
+        name: str,
+        earlier: list[str],
+        keys: list[str],
+        host_indices: Any,
+    ) -> list[bool]:
+        pool, may_use = self._pools[name], self._may_use(version)
+        if not (may_use and pool.has_bytes and keys):
+            return [may_use] * len(keys)
+        prefix, first = self._prefix(name, version), len(earlier)
+        chain = [prefix + key for key in (*earlier, *keys)]
+        pages = Pages(pool.host, host_indices, len(keys), first)
+        moved = self._node.attempt(call, chain, first, pages, nbytes=pages.nbytes, gate=pages.gate)
+        return moved or [False] * len(keys)
+
+    def _may_use(self, version: str | None) -> bool:
         was_suspended, self._is_suspended = self._is_suspended, version is None
-        if version is None:
-            if not was_suspended:
-                _log.warning(
-                    "tensorferry: the weights have changed, so no page is stored or loaded until "
-                    "the update has ended and the cache has been flushed."
-                )
-            return None
-        share = self._share
+        if version is None and not was_suspended:
+            _log.warning(
+                "tensorferry: the weights have changed, so no page is stored or loaded until "
+                "the update has ended and the cache has been flushed."
+            )
+        return version is not None
+
+    def _prefix(self, name: str, version: str | None) -> str:
+        """That of the pool's keys, for this weight version."""
+        share = self._pools[name].share
         if version != UNNAMED or self._model_facts:
             share = digest(share, version, self._model_facts)[:16].hex()
         return f"{self._family}{share}/"
 
-    def _chain(
-        self, prefix: str, keys: list[str], host_indices: Any, extra_info: Any
-    ) -> tuple[list[str], int, "_Pages"]:
-        """The prompt's keys that SGLang gives, the index of the first new, and their pages."""
-        earlier = (extra_info and extra_info.prefix_keys) or []
-        addresses, sizes = self.mem_pool_host.get_page_buffer_meta(host_indices)
-        # An MXFP8 pool gives pairs, of a payload and its scales.
-        pages = _Pages(addresses, np.ravel(sizes).tolist(), len(keys))
-        return [prefix + key for key in (*earlier, *keys)], len(earlier), pages
 
-    def _attempt(self, call: Callable[..., Any], *arguments: object) -> Any:
-        try:
-            return run_on(self._store, call, *arguments)
-        except TensorferryError as error:
-            _log.warning("tensorferry: %s", error)
-            return None
+def _window(transfer: Any) -> int | None:
+    """How many of a prefix's last pages the pool must have, or None for all."""
+    if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+        return None
+    if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+        return len(transfer.keys or ()) or 1
+    raise Unavailable(
+        f"tensorferry does not have the {transfer.name} pool's {transfer.hit_policy}."
+    )
 
 
-class _Pages:
-    """Pages of the host pool. Each lies in the same number of pieces, of the same sizes."""
+def _earlier(extra_info: Any) -> list[str]:
+    return (extra_info and extra_info.prefix_keys) or []
 
-    def __init__(self, addresses: list[Any], sizes: list[int], count: int) -> None:
-        self._sizes = sizes[: len(sizes) // max(count, 1)]
-        if sizes != self._sizes * count:
-            raise ValueError(f"host_indices must be those of {count} whole pages.")
-        self._addresses = np.array(addresses, np.int64).reshape(count, len(self._sizes))
-        self.form = chains.Form.of(digest(self._sizes)[:16], sum(self._sizes))
 
-    def walks(self, pages: Numbers, stored: Numbers) -> tuple[_native.Walk, _native.Walk]:
-        """Over the pages in the pool, and over their stored values."""
-        pool, values, offset = [], [], 0
-        for piece, size in enumerate(self._sizes):
-            pool.append(runs(size, self._addresses[pages, piece]))
-            values.append(runs(size, stored + offset))
-            offset += size
-        return _native.Walk(ADDRESS_SPACE, pool), _native.Walk(ADDRESS_SPACE, values)
+def _for_each(
+    move: Callable[[str, list[str], list[str], Any], list[bool]], transfers: Any, extra_info: Any
+) -> dict[str, list[bool]]:
+    results: dict[str, list[bool]] = {}
+    for each in transfers:
+        # A window or a state is of use without the pages before it, so it starts a chain.
+        earlier = [] if _window(each) else _earlier(extra_info)
+        moved = move(each.name, earlier, each.keys or [], each.host_indices)
+        results.setdefault(each.name, []).extend(moved)
+    return results
+
+
+def _save(session: Session, chain: list[str], first: int, pages: Pages) -> Steps[list[bool]]:
+    yield from chains.save(session, chain, first, pages.form, pages.gather)
+    return (yield from chains.present(session, chain[first:]))
+
+
+def _load(session: Session, chain: list[str], first: int, pages: Pages) -> Steps[list[bool]]:
+    stop = yield from chains.load(session, chain, first, pages.form, pages.scatter)
+    return [place < stop for place in range(first, len(chain))]
