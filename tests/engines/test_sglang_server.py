@@ -5,41 +5,23 @@ import json
 import pytest
 
 from tensorferry import Store
+from tests.engines import sglang_servers
 from tests.engines.checkpoints import negated
-from tests.engines.servers import Server, prompt
+from tests.engines.servers import prompt
+from tests.store.conftest import serve  # noqa: F401
+from tests.store.test_stopped_node import stopped
+from tests.support import eventually
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 
-PAGE = 16
-OPTIONS = (
-    "--served-model-name m --device cpu --dtype float32 --attention-backend torch_native "
-    f"--max-total-tokens 2048 --page-size {PAGE} --admin-api-key key --enable-hierarchical-cache "
-    "--hicache-io-backend direct --hicache-mem-layout layer_first "
-    "--hicache-storage-prefetch-policy wait_complete --hicache-storage-backend dynamic"
-)
 PROMPT = prompt(1, 60)
 # What the keys of version 0.1.0 start with, for this server.
 RELEASED = "sglang/1/e9caf439ea10f9e62791f3740b7a3476/ebadbe7bf0787202a6c02706de199542"
 
 
-class SGLang(Server):
-    HEADERS = (*Server.HEADERS, ("Authorization", "Bearer key"))
-
+class SGLang(sglang_servers.SGLang):
     def __init__(self, model, store, *options):
-        backend = {
-            "backend_name": "tensorferry",
-            "module_path": "tensorferry.integrations.sglang",
-            "class_name": "TensorferryStorage",
-            "interface_v1": 1,
-            "store": store.address,
-            "prefetch_threshold": PAGE,
-        }
-        super().__init__(
-            *("python", "-m", "tests.engines.sglang_on_cpu", "--model-path", model),
-            *("--hicache-storage-backend-extra-config", json.dumps(backend)),
-            *OPTIONS.split(),
-            *options,
-        )
+        super().__init__(model, *sglang_servers.storage(store), *options)
 
     def generate(self):
         """The text, and whether any of the prompt came from a cache."""
@@ -47,19 +29,12 @@ class SGLang(Server):
         reply = json.loads(self.call("/generate", {"text": PROMPT, "sampling_params": options}))
         return reply["text"], reply["meta_info"]["cached_tokens"] > 0
 
-    def flush(self):
-        """Empties SGLang's own caches, once its writes to storage have ended."""
-        self.call("/flush_cache?timeout=60", {})
-
     def twice(self):
         first = self.generate()
         self.flush()
         second = self.generate()
         self.flush()
         return [first, second]
-
-    def update(self, model, **more):
-        self.call("/update_weights_from_disk", {"model_path": str(model)} | more)
 
 
 def shares(store):
@@ -110,3 +85,20 @@ def test_longrope_past_its_original_context_is_refused_at_the_start(closing, smo
     options = "--json-model-override-args", json.dumps({"rope_parameters": rope})
     with pytest.raises(RuntimeError, match="--context-length 512"):
         closing(SGLang(smollm, closing(Store(capacity="16MiB")), *options)).ready()
+
+
+def test_a_stopped_node_costs_hits_but_no_request(closing, smollm, serve):  # noqa: F811
+    node = serve(capacity="64MiB")
+    options = sglang_servers.storage(node, store_timeout=1)
+    server = closing(SGLang(smollm, node, *options)).ready()
+    [(text, _), hit] = server.twice()
+    assert hit == (text, True)
+    with stopped(node.pid):
+        assert server.twice() == [(text, False)] * 2
+    eventually(lambda: server.twice() == [hit, hit], 60)
+
+
+def test_the_hand_off_stops_a_server_that_would_bypass_it(closing, smollm):
+    side = sglang_servers.Side("decode", smollm, "--disaggregation-transfer-backend", "nixl")
+    with pytest.raises(RuntimeError, match=r"HANDOFF cannot be combined with .*backend nixl"):
+        closing(side).ready()
