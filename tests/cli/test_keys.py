@@ -10,8 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorferry import Queue, Store
-from tensorferry.tensors.registry import register
+from tensorferry import Queue, Store, register
 from tests.support import run_cli
 
 

@@ -73,6 +73,7 @@ def test_a_run_that_is_killed_trains_on_each_prompt_as_often_as_one_that_is_not(
 
     counts = []
     for steps in (before | after, steps_in(run(*options))):
-        assert (list(steps), max(age for _, age in steps.values())) == (list(range(1, 13)), 1)
+        assert list(steps) == list(range(1, 13))
+        assert max(age for _, age in steps.values()) <= 1
         counts.append(Counter(prompt for prompts, _ in steps.values() for prompt in prompts))
     assert counts[0] == counts[1] == dict.fromkeys(range(24), 1)

@@ -1,5 +1,7 @@
 """What a person tries first: a store as a dict, and printing things."""
 
+import importlib.metadata
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,22 @@ def test_reprs_are_short_and_need_no_node(embedded, closing, tmp_path):
     changed = [repr(thing) for thing, text in expected if repr(thing) != text]
     assert len(changed) == 10
     assert all(text.startswith("<closed ") or text.endswith(": ended>") for text in changed)
+
+
+def test_reprs_of_cudas_objects(gpu):
+    with gpu.stream() as stream, gpu.pin(np.ones(512)) as pinned:
+        at = f"{stream.handle:#x} on GPU 0>"
+        assert (repr(stream), repr(gpu.record(stream))) == (
+            f"<Stream {at}",
+            f"<Event of stream {at}",
+        )
+        assert repr(pinned) == "<Pinned 4,096 bytes>"
+    assert (repr(stream), repr(pinned)) == ("<closed Stream on GPU 0>", "<closed Pinned>")
+    assert repr(gpu) == f"<CUDA Runtime with {gpu.device_count()} GPUs>"
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert tensorferry.__version__ == importlib.metadata.version("tensorferry")
 
 
 def test_no_public_class_has_the_default_repr():

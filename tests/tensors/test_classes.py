@@ -15,10 +15,9 @@ import torch
 from PIL import Image
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
-from tensorferry import Corrupt, Queue, Store, Unavailable
+from tensorferry import Corrupt, Queue, Store, Unavailable, register
 from tensorferry.queue.repacking import repack
 from tensorferry.store.values import unpack
-from tensorferry.tensors.registry import register
 from tests.support import facts, run_python
 from tests.tensors.test_codec import packed
 
@@ -258,7 +257,7 @@ def test_a_reader_without_the_name_is_told_it_and_loses_nothing(store, queue):
     code = """
 import dataclasses, sys
 import tensorferry
-from tensorferry.tensors.registry import register
+from tensorferry import register
 store = tensorferry.Store(sys.argv[1])
 queue = tensorferry.Queue(store, "q")
 for read in [lambda: store.pop("k")] + [lambda: queue.take("t", ["x"], size=1, timeout=5)] * 6:
