@@ -21,7 +21,7 @@ run_embedded()"""
 
 
 class Start(Message, frozen=True):
-    token: bytes
+    token: bytes | None  # None if the node is to follow TENSORFERRY_TOKEN_FILE, as its owner does.
     capacity: int | None
     folder: bytes | None
     disk_capacity: int | None

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from tensorferry.errors import Aborted, PeerLost, Unavailable
@@ -50,9 +51,10 @@ class Session:
         self.has_more = False  # Whether the node may have keys that its index lacks.
         self.alone = True  # In a cluster, the index is to be trusted only for odd versions.
         self.nearby: Session | None = None  # The caller's own node, if this is another.
-        self.choice = Choice("shm", {}, final=True)  # How the latest connection reads payloads.
         self.origin = Origin()
         self._rdma = Rdma()
+        self._choice = Choice("shm", {}, final=True)
+        self._latest_streams: Callable[[], Streams | None] = lambda: None
         self._attached: protocol.Attached | None = None
         self._lock = threading.RLock()
         self._closed = False
@@ -68,6 +70,12 @@ class Session:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def choice(self) -> Choice:
+        """How the latest connection reads payloads."""
+        streams = self._latest_streams()
+        return streams.choice if streams else self._choice
 
     def usable(self) -> bool:
         """A remote session always is: each of its connections stands alone, and is replaced."""
@@ -144,7 +152,8 @@ class Session:
                 on_failure.callback(streams.close)
             hold = wire.receive(protocol.Ready).hold
             if streams:
-                streams.hold, self.choice = hold, streams.choice
+                streams.hold, self._choice = hold, streams.choice
+                self._latest_streams = weakref.ref(streams)
             releases = self._unsent_releases.setdefault(attached.incarnation, set())
             for release in list(releases):
                 wire.send(release)

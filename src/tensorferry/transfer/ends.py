@@ -18,7 +18,7 @@ from tensorferry.transfer.holds import MAX_HOLDS, HoldTable
 from tensorferry.transfer.plan import Plan
 from tensorferry.transfer.regions import Regions
 from tensorferry.transfer.transports import TRANSPORTS, transports
-from tensorferry.transfer.transports.base import PeerRegion, Puller, Server, Words
+from tensorferry.transfer.transports.base import End, PeerRegion, Puller, Server, Words
 from tensorferry.transfer.transports.rdma import Rdma
 from tensorferry.transfer.transports.tcp import useful_streams
 
@@ -65,7 +65,11 @@ class Source:
         except BaseException:
             self.close()
             raise
-        self.choice = choice
+        self._choice = choice
+
+    @property
+    def choice(self) -> Choice:
+        return _current(self._choice, self.server)
 
     def close(self) -> None:
         """For one whose server will never run. One that runs closes itself."""
@@ -89,16 +93,21 @@ class Reader:
     ) -> None:
         exposed = wire.receive(Exposed)
         try:
-            self.choice, self._puller = _choose(wire, exposed, demand, rdma, device, streams)
+            self._choice, self._puller = _choose(wire, exposed, demand, rdma, device, streams)
         except Unavailable as error:
             wire.send(Refusal.of(error))
             raise
         try:
-            wire.send(self.choice)
+            wire.send(self._choice)
         except BaseException:
             self.close()
             raise
         self._hold_region = len(exposed.regions) - 1
+
+    @property
+    def choice(self) -> Choice:
+        """As of the latest read."""
+        return _current(self._choice, self._puller)
 
     def read(self, plan: Plan, into: Regions, gate: _native.Gate, holds: Sequence[int]) -> bool:
         """Copy the plan's bytes. They are whole and right only if this returns True.
@@ -124,6 +133,16 @@ class Reader:
         self._puller.close()
 
 
+def _current(choice: Choice, end: End | None) -> Choice:
+    """NICs fail and return while a connection lasts."""
+    if end and end.outage:
+        return Choice("tcp", choice.skipped | {choice.transport: end.outage}, final=True)
+    if end and end.notes:
+        parts = {f"{choice.transport} on {part}": why for part, why in end.notes.items()}
+        return Choice(choice.transport, choice.skipped | parts, final=True)
+    return choice
+
+
 def _choose(
     wire: Wire, exposed: Exposed, demand: str | None, rdma: Rdma, device: int | None, streams: int
 ) -> tuple[Choice, Puller]:
@@ -140,7 +159,7 @@ def _choose(
             continue
         if demand not in (None, name):
             skipped[name] = f"transport={demand!r} was demanded"
-        elif transport is rdma and not demand and (wire.tls_is_on or exposed.tls_is_on):
+        elif name == "rdma" and not demand and (wire.tls_is_on or exposed.tls_is_on):
             skipped[name] = _UNENCRYPTED
         elif obstacle := transport.obstacle(wire, exposed.regions, device):
             skipped[name] = obstacle
@@ -155,7 +174,6 @@ def _choose(
                 continue
             if _DIRECT in skipped and puller.stages:
                 skipped[_DIRECT] += ". GPU memory is staged through pinned host memory"
-            skipped |= {f"{name} on {part}": why for part, why in puller.notes.items()}
             return Choice(name, skipped, final=True), puller
     reason = skipped.get(demand or "tcp", "this version does not have it")
     raise Unavailable(f"Cannot use transport {demand!r}: {reason}.")

@@ -9,7 +9,7 @@ from tensorferry.limits import start_thread
 from tensorferry.net.connection import MAX_SLEEP
 from tensorferry.net.stream import MessageStream
 from tensorferry.net.wire import Wire
-from tensorferry.transfer.ends import Source
+from tensorferry.transfer.ends import Choice, Source
 from tensorferry.transfer.plan import Plan
 from tensorferry.transfer.tables.messages import Pull, Pulled
 
@@ -32,12 +32,15 @@ class Link:
     """One thread at a time uses it."""
 
     def __init__(self, wire: Wire, source: Source, clocks: Clocks) -> None:
-        self.choice = source.choice
         self.is_sound = True
         self._wire, self._source = wire, source
         self._stream = MessageStream(wire, Pulled)
         self._clocks = clocks
         self._server = source.server and start_thread("serve", source.server.serve)
+
+    @property
+    def choice(self) -> Choice:
+        return self._source.choice
 
     def has_hung_up(self) -> bool:
         return bool(self._poll(select.POLLIN, 0))

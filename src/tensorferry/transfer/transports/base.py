@@ -48,6 +48,9 @@ class Words(NamedTuple):
 class End:
     """What a transport keeps for one connection. One thread owns it; any may `interrupt` it."""
 
+    notes: Mapping[str, str] = MappingProxyType({})  # Parts of its transport that it cannot use.
+    outage: str | None = None  # Why its bytes go by `tcp` for now.
+
     def interrupt(self) -> None:
         """Make a call that is waiting for the peer return."""
 
@@ -66,7 +69,6 @@ class Server(End):
 class Puller(End):
     """A reader's end."""
 
-    notes: Mapping[str, str] = MappingProxyType({})  # Parts of its transport that it cannot use.
     stages = True  # Whether GPU memory, if there is any, passes through the host.
 
     def native(self) -> Reader | None:
