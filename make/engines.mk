@@ -1,4 +1,4 @@
-# Real vLLM, vllm-router and SGLang, on the CPU and on loopback.
+# Real vLLM and SGLang, and their routers, on the CPU and on loopback.
 ENGINES := .venv-engines
 
 .PHONY: test-engines test-serving test-sglang bench-serving
@@ -10,7 +10,7 @@ test-serving: $(ENGINES)/.tensorferry
 		tests/engines/test_vllm*.py $(ARGS)
 
 test-sglang: $(ENGINES)/.tensorferry
-	LOOPBACK_TIMEOUT=1800 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
+	LOOPBACK_TIMEOUT=3600 tools/loopback-only $(ENGINES)/bin/pytest -m engines \
 		tests/engines/test_sglang*.py $(ARGS)
 
 bench-serving: $(ENGINES)/.tensorferry

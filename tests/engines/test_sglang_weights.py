@@ -1,6 +1,7 @@
 """SGLang's real server loads versions of a WeightSync."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.engines.checkpoints import negated
 from tests.engines.families import FAMILIES, TOKENS, greedy
 from tests.engines.servers import prompt
 from tests.engines.sglang_servers import Answer, SGLang, storage
+from tests.support import eventually
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
@@ -114,3 +116,24 @@ def test_shards_load_into_two_ranks_and_a_version_that_does_not_fit_changes_noth
         server.reply(TOKENS[:3], timeout=2)
     server.load(sync, store, 1)
     assert gives(server, after, TOKENS) == "hit"
+
+
+def test_a_busy_server_loads_a_version(closing, tmp_path):
+    model = FAMILIES["llama"].build(tmp_path)
+    sync = WeightSync(store := closing(Store(capacity="256MiB")), "policy")
+    options = "--skip-tokenizer-init", "--max-total-tokens", "8192"
+    server = closing(SGLang(tmp_path, *storage(store), *options)).ready()
+    for version, (pause, ending) in enumerate([("retract", "length"), ("abort", "abort")]):
+        model.lm_head.weight.data = model.lm_head.weight.data.roll(1, 0)
+        sync.publish(version, model.state_dict())
+        with ThreadPoolExecutor(8) as threads:
+            steps = server.log().count("Decode batch")
+            long = [threads.submit(server.reply, TOKENS[n:], 600) for n in range(3)]
+            eventually(lambda steps=steps: server.log().count("Decode batch") > steps, 60)
+            for n in range(3, 30):  # Their pages are on their way to storage.
+                threads.submit(server.reply, TOKENS[n:], 1)
+            server.load(sync, store, version, pause=pause)
+            facts = [reply.result()["meta_info"] for reply in long]
+        assert {each["finish_reason"]["type"] for each in facts} == {ending}
+        assert pause == "abort" or {each["weight_version"] for each in facts} == {str(version)}
+        gives(server, Answer(*greedy(model)), TOKENS)

@@ -24,7 +24,7 @@ from sglang.srt.runtime_context import get_device, get_disagg, get_exec, get_mem
 
 from tensorferry.errors import Aborted, LayoutMismatch, Unavailable
 from tensorferry.integrations.sglang import server
-from tensorferry.integrations.sglang.engine import Chunk, TransferEngine, log
+from tensorferry.integrations.sglang.engine import FAILED, Chunk, TransferEngine, log
 from tensorferry.integrations.sglang.settings import VARIABLE, handoff_options
 from tensorferry.net.address import join
 from tensorferry.transfer.rdma.nics import NicOptions
@@ -139,7 +139,7 @@ class Manager(MooncakeKVManager):
 
     def transfer_worker(self, queue: Any, executor: Executor, *args: Any) -> None:
         self.engine.chunk.model = self.engine.model_of_pages
-        super().transfer_worker(_Chunks(queue, self), _SameThread(), *args)
+        super().transfer_worker(_Chunks(queue, self), _SameThread(self.engine.chunk), *args)
 
     def conclude_transfer(self, *, failure_reason: str | None = None, **options: Any) -> Any:
         """SGLang's reason would say only that a transfer has failed."""
@@ -181,11 +181,15 @@ class _Chunks:
 
 
 class _SameThread(Executor):
-    """Keeps a chunk's transfers on the thread that has taken it. Each has threads of its own."""
+    """Keeps a chunk's transfers on the thread that has taken it, and so knows their request."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self._chunk = chunk
 
     def submit(self, work: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
         done: Future[Any] = Future()
-        done.set_result(work(*args, **options))
+        # After a failure, each further one would wait for the same silent peer.
+        done.set_result(FAILED if self._chunk.error else work(*args, **options))
         return done
 
 
