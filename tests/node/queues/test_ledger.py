@@ -137,7 +137,7 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(Finished):
                 self.ledger.add(*self.column("x", len(labels)), labels, 0)
             return
-        order = {label: list(groups) for label, groups in self.ledger._unfilled.items()}
+        order = {label: list(self.ledger.groups.with_room(label)) for label in labels}
         first = self.ledger.add(*self.column("x", len(labels)), labels, 0, version)
         assert first == self.next_row
         self.next_row += len(labels)
@@ -149,7 +149,7 @@ class Machine(RuleBasedStateMachine):
                 continue
             with_room = [g for g, (of, n) in self.groups.items() if of == label and n < GROUP_SIZE]
             # Of several groups with room, any may get it.
-            group = next((g for g in order.get(label, []) + with_room if g in with_room), number)
+            group = next((g for g in order[label] + with_room if g in with_room), number)
             self.groups.setdefault(group, [label, 0])[1] += 1
             self.rows[number] = Row(group, {"x": (self.packs - 1, index)}, version)
         self.expire()

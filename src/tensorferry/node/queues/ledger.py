@@ -5,9 +5,10 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensorferry.errors import Finished, Missing
+from tensorferry.node.queues.group_table import GroupTable, groups_of
 from tensorferry.node.queues.pack_table import PackTable
 from tensorferry.node.queues.ready_rows import IdSet
-from tensorferry.node.queues.records import Cell, Group, Pack, Row, Task
+from tensorferry.node.queues.records import Cell, Pack, Row, Task
 from tensorferry.node.queues.snapshot import Snapshot, Snapshots
 from tensorferry.node.queues.versions import Versions
 from tensorferry.queue.protocol import DEFAULT_TRIES, MAX_FIELDS, Column, Label, Places, Settings
@@ -22,10 +23,11 @@ class Ledger:
     """
 
     def __init__(self, settings: Settings, *, durable: bool = False) -> None:
-        self.settings = settings
         self.tasks = {name: Task(1 << n) for n, name in enumerate(settings.tasks or ())}
         self.rows: dict[int, Row] = {}
-        self.groups: dict[int, Group] = {}
+        self.snapshots = Snapshots()
+        self.groups = GroupTable(self.rows, self.tasks.values(), self.snapshots)
+        self.configure(settings)
         self.packs = PackTable()
         self.versions = Versions()
         self.set_aside_ids = IdSet()
@@ -37,9 +39,11 @@ class Ledger:
         # For a journal: the rows that differ from its own.
         self.changed: set[int] | None = set() if durable else None
         self.first_unsaved = 0
-        self.snapshots = Snapshots()
         self._bits: dict[str, int] = {}
-        self._unfilled: dict[Label, dict[int, Group]] = {}
+
+    def configure(self, settings: Settings) -> None:
+        """Its tasks never change, nor its group_size once it has had rows."""
+        self.settings, self.groups.size = settings, settings.group_size
 
     @property
     def max_tries(self) -> int:
@@ -81,9 +85,8 @@ class Ledger:
         self.next_row += len(rows)
         stale = []
         for row, label in zip(rows, labels or (), strict=False):
-            unfilled = self._unfilled.get(label)
-            number = next(iter(unfilled)) if unfilled else row.id
-            if self.versions.count_if_late(label) or self._join(row, number, label).stale:
+            number = next(iter(self.groups.with_room(label)), row.id)
+            if self.versions.count_if_late(label) or self.groups.join(row, number, label).stale:
                 stale.append(row)
         self._enter(rows)
         self._expire(rows if self.versions.is_old(version) else stale)
@@ -104,15 +107,15 @@ class Ledger:
             if group:
                 number, label, joined = group
                 for row in rows[start:end]:
-                    self._join(row, number, label)
-                self._set_joined(self.groups[number], joined)
+                    self.groups.join(row, number, label)
+                self.groups.set_joined(self.groups[number], joined)
         self.set_aside_ids.add(row.id for row in rows if row.set_aside)
         self._enter(rows)
 
     def vacate(self, groups: Iterable[int]) -> None:
         """For each, one member that the journal has was dropped since, and left its place."""
         for group in filter(None, map(self.groups.get, groups)):
-            self._set_joined(group, group.joined - 1)
+            self.groups.set_joined(group, group.joined - 1)
             self._note(self.find(group.members))
 
     def write(
@@ -184,7 +187,7 @@ class Ledger:
         for row in rows:
             row.in_flight |= task.bit
         task.in_flight += len(rows)
-        self._list_groups(rows)
+        self.groups.relist(rows)
 
     def ack(self, task: Task, ids: Iterable[int]) -> None:
         """The rows must be in flight for the task, or gone."""
@@ -203,7 +206,7 @@ class Ledger:
         """The rows must be in flight for the task, or gone."""
         rows = self._end_flight(task, ids)
         task.rows.add(task.waiting(rows))
-        self._list_groups(rows)
+        self.groups.relist(rows)
         self._expire_landed(rows)
 
     def count_try(self, task: Task, failed: Iterable[int]) -> None:
@@ -216,7 +219,7 @@ class Ledger:
             if tries[task.bit] >= self.max_tries:
                 spent.append(row)
         self._note(blamed)
-        self.set_aside(self._with_groups(spent), -1)
+        self.set_aside(self.groups.completed(spent), -1)
 
     def set_aside(self, rows: list[Row], tasks: int) -> None:
         self._unlist(rows)
@@ -225,7 +228,7 @@ class Ledger:
         self._list(rows)
 
     def retry(self, ids: list[int]) -> None:
-        rows = [row for row in self._with_groups(self.find(ids)) if row.set_aside]
+        rows = [row for row in self.groups.completed(self.find(ids)) if row.set_aside]
         self._unlist(rows)
         for row in rows:
             self._mark_set_aside(row, 0)
@@ -257,11 +260,11 @@ class Ledger:
         """These rows and their groups are stale. Returns how many could be dropped now."""
         if not stale:
             return 0
-        rows = self._with_groups(stale)
+        rows = self.groups.completed(stale)
         if busy := {_unit_of(row) for row in rows if row.in_flight}:
             self._set_stale([row for row in rows if _unit_of(row) in busy and not row.stale], True)
             rows = [row for row in rows if _unit_of(row) not in busy]
-        for group in _groups_of(rows) if (size := self.settings.group_size or 0) else ():
+        for group in groups_of(rows) if (size := self.settings.group_size or 0) else ():
             if group.joined < size:
                 self.versions.expect_late(group.label, size - group.joined)
         self._remove(rows)
@@ -281,7 +284,7 @@ class Ledger:
         self.versions.add(listed)
         if self.versions.is_old(version):
             self._expire(rows)
-        elif stale := self._with_groups([row for row in rows if row.stale]):
+        elif stale := self.groups.completed([row for row in rows if row.stale]):
             old = {_unit_of(row) for row in stale if self.versions.is_old(row.version)}
             self._set_stale([row for row in stale if _unit_of(row) not in old], False)
 
@@ -303,9 +306,9 @@ class Ledger:
                 task.in_flight -= bool(row.in_flight & task.bit)
             self._mark_set_aside(row, 0)
             if row.group:
-                self._set_joined(row.group, row.group.joined - 1)
+                self.groups.set_joined(row.group, row.group.joined - 1)
         self._free(rows)
-        self._list_groups(rows)
+        self.groups.relist(rows)
 
     def _learn(self, fields: Iterable[str]) -> None:
         new = [field for field in fields if field not in self._bits]
@@ -339,16 +342,13 @@ class Ledger:
             del self.rows[row.id]
             if self.changed and row.id >= self.first_unsaved:
                 self.changed.discard(row.id)
-            if group := row.group:
-                del group.members[row.id]
-                if not group.members:
-                    self._set_joined(group, -1)
-                    del self.groups[group.id]
+            if row.group:
+                self.groups.leave(row, row.group)
         for cells, run in _runs(rows):
             self.packs.stop_using(cells.values(), run)
         if self.changed is not None and self.settings.group_size:
             # Those that stay are now the only record of how many have joined their group.
-            self._note(self._with_groups([row for row in rows if row.group]))
+            self._note(self.groups.completed([row for row in rows if row.group]))
 
     def _note(self, rows: list[Row]) -> None:
         if self.changed is not None:
@@ -368,51 +368,8 @@ class Ledger:
     def _list(self, rows: list[Row]) -> None:
         for task in self.tasks.values():
             task.rows.add(task.waiting(rows))
-        self._list_groups(rows)
+        self.groups.relist(rows)
         self._note(rows)
-
-    def _list_groups(self, rows: list[Row]) -> None:
-        if not self.settings.group_size:
-            return
-        for group in _groups_of(rows):
-            tasks, fields = (
-                -(len(group.members) == self.settings.group_size and not group.stale),
-                -1,
-            )
-            for row in map(self.rows.__getitem__, group.members) if tasks else ():
-                tasks &= row.owed & ~row.in_flight & ~row.set_aside
-                fields &= row.fields
-            for task in self.tasks.values():
-                if group.listed_for & task.bit:
-                    task.groups.remove([group])
-            group.listed_for, group.fields = tasks, fields
-            for task in self.tasks.values():
-                if tasks & task.bit:
-                    task.groups.add([group])
-
-    def _with_groups(self, rows: list[Row]) -> list[Row]:
-        members = [self.rows[number] for group in _groups_of(rows) for number in group.members]
-        return members + [row for row in rows if not row.group]
-
-    def _join(self, row: Row, number: int, label: Label) -> Group:
-        row.group = group = self.groups.get(number) or Group(number, label, {})
-        self.groups[number] = group
-        group.members[row.id] = None
-        self._set_joined(group, group.joined + 1)
-        return group
-
-    def _set_joined(self, group: Group, joined: int) -> None:
-        """-1 closes it for good."""
-        for snapshot in self.snapshots.open:
-            snapshot.keep_group(group)
-        group.joined = joined
-        unfilled = self._unfilled.setdefault(group.label, {})
-        if joined in (-1, self.settings.group_size):
-            unfilled.pop(group.id, None)
-        else:
-            unfilled[group.id] = group
-        if not unfilled:
-            del self._unfilled[group.label]
 
 
 def _runs(rows: list[Row]) -> Iterator[tuple[Mapping[str, Cell], list[int]]]:
@@ -423,7 +380,3 @@ def _runs(rows: list[Row]) -> Iterator[tuple[Mapping[str, Cell], list[int]]]:
 
 def _unit_of(row: Row) -> int:
     return row.group.id if row.group else row.id
-
-
-def _groups_of(rows: list[Row]) -> Iterable[Group]:
-    return {row.group.id: row.group for row in rows if row.group}.values()

@@ -46,7 +46,7 @@ class QueueState:
             if not (theirs is None or is_free or is_same):
                 raise Invalid(f"Queue {self.name!r} exists with {option}={ours!r}, not {theirs!r}.")
             settings[option] = theirs if is_free else ours
-        ledger.settings = Settings(**settings)
+        ledger.configure(Settings(**settings))
 
     def has_room(self, request: protocol.Admit, space: int) -> bool:
         """`space` is what the store would have if this queue were empty."""
