@@ -140,9 +140,7 @@ def from_verl():
         "multi_modal_data": NonTensorStack({"image": images}, {"video": [np.ones((2, 3), "u1")]}),
         "multi_modal_inputs": NonTensorStack(inputs, {}),
         "extra_info": NonTensorStack({"index": np.int64(3), "tags": np.array(["x"])}, None),
-        "tools": NonTensorStack(
-            {"state": TensorDict(mask=torch.eye(2))}, {"size": torch.Size([2])}
-        ),
+        "tools": NonTensorStack({"state": TensorDict(mask=torch.eye(2))}, {}),
     }
     return TensorDict(fields, batch_size=2)
 

@@ -404,6 +404,16 @@ def test_a_loaders_workers_take_in_turn_until_one_has_stopped():
     assert dispatcher.take(spec, turns[3]).places.rows == [0]
 
 
+def test_a_freed_pack_lasts_until_the_last_save_that_began_before_has_ended():
+    ledger = Ledger(Settings(("t",)))
+    ledger.next_pack, snapshots = 1, ledger.snapshots
+    ledger.drop([ledger.add([Column("x", [1], [1], [1])], 0, None, 0)])
+    first, second = ledger.begin_snapshot(), ledger.begin_snapshot()
+    assert snapshots.keep_packs([*ledger.packs.garbage, 1]) == [1]
+    ledger.begin_snapshot()
+    assert (snapshots.end(second), snapshots.end(first)) == ([], [0])
+
+
 @given(st.lists(st.integers(0, 2000)))
 def test_an_id_set_stays_sorted(toggled):
     ids, model = IdSet(), set()
