@@ -80,6 +80,7 @@ def test_an_updated_engine_answers_as_a_fresh_one(closing, checkpoints, texts, o
     )
     server = closing(vllm(old, *common, *options)).ready()
     source = {"store": store.address, "name": "policy"}
+    assert "First call init" in refusal(server, 1)
     server.call("/init_weight_transfer_engine", {"init_info": source})
     before, _ = ask(server)
     server.forget()

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 
-from tensorferry import Queue, Store, TensorferryError
+from tensorferry import Queue, Store, TensorferryError, WeightSync
 from tests.cluster.rig import SERVER, soon
 from tests.soak import keys
 from tests.soak.rows import QUEUE, TASKS
@@ -45,10 +46,10 @@ class Site:
     def _open(self, node):
         return Store(self.sockets[node])
 
-    def add(self, kind, transport, *, survives=False):
+    def add(self, kind, transport, *, survives=False, **options):
         """A client by `tcp` uses the ports, and so has TLS if the nodes do."""
         nodes = self.ports if transport == "tcp" else self.sockets
-        options = {"site": self.name, "nodes": nodes, "transport": transport}
+        options |= {"site": self.name, "nodes": nodes, "transport": transport}
         self.stage.add(kind, self.name, survives=survives, env=self.env, **options)
 
     def check_rows(self):
@@ -61,6 +62,19 @@ class Site:
         assert put
         assert not put - set(stage.notes("trained", ours)), "rows were lost"
         assert len(set(selected)) == len(selected) > 0, "an entry of a KVBuffer was taken twice"
+
+    def check_weights(self):
+        """Call it once the clients are dead. The next version frees all that they left."""
+        assert len(set(self.stage.notes("loaded", f"{self.name}-*"))) > 1
+        with self._open(0) as store:
+            sync = WeightSync(store, "policy", keep=1)
+            versions = itertools.count(1 << 40)
+
+            def left():
+                soon(lambda: sync.publish(next(versions), {}), PATIENCE)
+                return [key for key in soon(lambda: store.keys(".weights")) if "/packs/" in key]
+
+            self.stage.wait_until(left)
 
     def check_keys_and_room(self):
         """Call it once the clients are dead: whatever they held must have come back."""
@@ -75,7 +89,9 @@ class Site:
 
             def held():
                 try:
-                    stores[0].delete(*stores[0].keys())
+                    stores[0].delete(
+                        *(k for p in ("", ".queue", ".weights") for k in stores[0].keys(p))
+                    )
                     figures = [store.stats() for store in stores]
                 except TensorferryError as error:
                     return error

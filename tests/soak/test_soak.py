@@ -19,6 +19,7 @@ from tests.soak.keys import UNWRITTEN, Storer, judge
 from tests.soak.rows import Consumer, Producer
 from tests.soak.sites import Site
 from tests.soak.stage import Stage
+from tests.soak.weights import Loader, Trainer
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "30"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
@@ -55,6 +56,9 @@ def add_clients(site, kinds):
         site.add(kind, surviving, survives=True)
         for transport in others:
             site.add(kind, transport)
+    for rank, transport in enumerate(kinds[Storer]):
+        site.add(Trainer, transport, rank=rank)
+    site.add(Loader, kinds[Storer][0])
 
 
 def add_history(stage):
@@ -71,6 +75,7 @@ def soak(stage, *sites):
         stage.actors[-1].tend()
         stage.actors.pop().close()
     for site in sites:
+        site.check_weights()
         site.check_keys_and_room()
     stage.check_logs()
 

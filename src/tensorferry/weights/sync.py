@@ -21,7 +21,7 @@ from tensorferry.weights.versions import Versions
 MAX_NAME_BYTES = 256
 MAX_RANKS = 1 << 16
 _MAX_VERSION = (1 << 63) - 1
-_LOOK_SECONDS = 1  # A waiter lists again this often, in case its signal has come and gone.
+_LOOK_SECONDS = 5  # A waiter lists again this often, in case its signal has come and gone.
 
 
 class WeightSync:
@@ -104,7 +104,7 @@ class WeightSync:
                 raise self._missing(wanted, after)
             signal, left = self._versions.keys.after(newest), min(left, _LOOK_SECONDS)
             if signal == signalled:  # The version that set it has been lost.
-                time.sleep(left / 10)
+                time.sleep(min(left, 0.1))
             elif self._store.mget([signal], default=False, timeout=left)[0] is None:
                 signalled = signal
 

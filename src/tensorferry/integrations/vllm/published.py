@@ -10,6 +10,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 from tensorferry.errors import Missing, Unavailable
 from tensorferry.files.weights import Weights
+from tensorferry.integrations.vllm.prefixes import log
 from tensorferry.weights.sync import WeightSync
 
 
@@ -29,6 +30,7 @@ class ModelState:
     config: Any  # Kept, so that no other takes its id.
     loaded: Loaded | None = None  # None unless the model has just that version's weights.
     writes: int = 0  # How often this package has begun to write them.
+    failures: list[str] | None = None  # A list during a call that the core will ask about.
 
 
 _states: dict[int, ModelState] = {}
@@ -44,12 +46,40 @@ def label_of(model_config: Any) -> str | None:
     return loaded.label if loaded else None
 
 
-def report(worker: Any, forget: bool) -> tuple[int, str | None]:
-    """A worker's `writes` and label. `forget` says that other code is about to write its model."""
+class Report(NamedTuple):
+    writes: int
+    label: str | None
+    failure: str | None
+
+
+def before_call(worker: Any, is_ours: bool) -> Report:
+    """The engine's core runs this on each worker, and then `after_call`."""
     state = state_of(worker.vllm_config.model_config)
-    if forget:
+    state.failures = []
+    if not is_ours:  # Other code is about to write the model.
         state.loaded = None
-    return state.writes, label_of(state.config)
+    return Report(state.writes, label_of(state.config), None)
+
+
+def after_call(worker: Any) -> Report:
+    state = state_of(worker.vllm_config.model_config)
+    failures, state.failures = state.failures, None
+    return Report(state.writes, label_of(state.config), failures[0] if failures else None)
+
+
+@contextlib.contextmanager
+def reporting_failure(state: ModelState) -> Iterator[None]:
+    """The core raises it in the worker's place, if it is there to ask.
+
+    When one of several workers raises, vLLM leaves the others' replies unread, and the engine dies.
+    """
+    try:
+        yield
+    except Exception as error:
+        if state.failures is None:
+            raise
+        log.exception("Weight sync failed.")
+        state.failures.append(str(error))
 
 
 def of_every_rank(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Parses and checks `kv_connector_extra_config` and `model_loader_extra_config`."""
+"""Parses and checks the settings of the connector, the model loader and weight updates."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -30,6 +30,17 @@ class WeightSource(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     version: int | None = None
     timeout: Annotated[float, msgspec.Meta(ge=0)] = 600
+
+
+class InitInfo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    store: str
+    name: str
+    prefetch: bool = True
+
+
+class UpdateInfo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    version: int | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0)] = 0
 
 
 def convert(what: str, given: dict[str, Any], kind: type[_S]) -> _S:

@@ -16,6 +16,7 @@ from tensorferry.integrations.vllm.worker import Worker
 
 # How the names of workers' methods begin: vLLM's own, and those of trainers' worker extensions.
 _UPDATES = "start_weight_update", "update_weight", "reload_weights"
+_BACKEND_CALLS = "init_weight_transfer_engine", "start_weight_update", "update_weights"
 _models: weakref.WeakKeyDictionary[Scheduler, Any] = weakref.WeakKeyDictionary()
 workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # Those of this process.
 
@@ -36,21 +37,25 @@ def install_hooks() -> None:
 def _around_rpc(core: Any, method: Any, *_: object, **__: object) -> Iterator[None]:
     name, config = str(getattr(method, "__name__", method)), core.vllm_config
     has_backend = getattr(config.weight_transfer_config, "backend", None) == NAME
-    is_update = name.startswith(_UPDATES) and not (has_backend and name == "start_weight_update")
-    is_ours = has_backend and name == "update_weights"
-    for scheduler in _schedulers(core) if is_update and not is_ours else ():
+    is_ours = has_backend and name in _BACKEND_CALLS
+    is_other = name.startswith(_UPDATES) and not is_ours
+    for scheduler in _schedulers(core) if is_other else ():
         scheduler.update_weights()
-    if not (is_update and (has_backend or config.load_config.load_format == NAME)):
+    if not (is_ours or (is_other and (has_backend or config.load_config.load_format == NAME))):
         yield
         return
-    before = core.model_executor.collective_rpc(published.report, args=(not is_ours,))
-    try:
-        yield
-    finally:
-        after = core.model_executor.collective_rpc(published.report, args=(False,))
-        if after != before:
-            labels = {label for _, label in after}
-            _on_written(core, labels.pop() if len(labels) == 1 else None)
+    on_workers = core.model_executor.collective_rpc
+    before = on_workers(published.before_call, args=(is_ours,))
+    yield
+    after = on_workers(published.after_call)
+    failure = next(filter(None, (report.failure for report in after)), None)
+    if failure and name == "update_weights":  # So that another update can start.
+        on_workers("finish_weight_update")
+    if [report.writes for report in after] != [report.writes for report in before]:
+        labels = {report.label for report in after}
+        _on_written(core, labels.pop() if len(labels) == 1 else None)
+    if failure:
+        raise RuntimeError(failure)
 
 
 def _on_written(core: Any, label: str | None) -> None:

@@ -1,20 +1,17 @@
 """The weight-transfer backend `tensorferry`: each rank loads its slices of a published version."""
 
+import contextlib
 import threading
 import time
-from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader import get_model_loader
 
 from tensorferry.errors import Missing, TensorferryError
 from tensorferry.files.weights import Weights
-from tensorferry.integrations.vllm import published
+from tensorferry.integrations.vllm import published, settings
 from tensorferry.integrations.vllm.prefixes import log
 from tensorferry.integrations.vllm.published import Loaded, on_every_rank
 from tensorferry.integrations.vllm.reloading import Reloader
@@ -22,20 +19,8 @@ from tensorferry.limits import start_thread
 from tensorferry.store.client import Store
 from tensorferry.weights.sync import WeightSync
 
-_WAIT_SECONDS = 2
-
-
-@dataclass
-class _InitInfo(WeightTransferInitInfo):
-    store: str
-    name: str
-    prefetch: bool = True
-
-
-@dataclass
-class _UpdateInfo(WeightTransferUpdateInfo):
-    version: int | None = None
-    timeout: float = 0
+_WAIT_SECONDS = 15
+_RETRY_SECONDS = 2
 
 
 class _Prefetcher:
@@ -47,33 +32,29 @@ class _Prefetcher:
         start_thread("prefetch", self._run)
 
     def _run(self) -> None:
-        held: Weights | None = None
         seen = -1
-        while not self.stop.is_set():
-            loaded = self._state.loaded
-            current = loaded.version if loaded else -1
-            if held and held.version is not None and held.version <= current:
-                held.close()
-            try:
-                weights = self._sync.open(after=max(seen, current), timeout=_WAIT_SECONDS)
-                if held:
+        with contextlib.ExitStack() as held:
+            while not self.stop.is_set():
+                loaded = self._state.loaded
+                if (current := loaded.version if loaded else -1) >= seen:
                     held.close()
-                held, seen = weights, weights.version or 0
-                self._reloader.fetch(weights)
-                log.info("Version %d of %r is ready on this host.", seen, self._sync.name)
-            except Missing:
-                continue
-            except (TensorferryError, ValueError) as error:
-                log.warning("Cannot prefetch weights: %s", error)
-                self.stop.wait(_WAIT_SECONDS)
-        if held:
-            held.close()
+                try:
+                    weights = self._sync.open(after=max(seen, current), timeout=_WAIT_SECONDS)
+                    held.close()
+                    seen = held.enter_context(weights).version or 0
+                    self._reloader.fetch(weights)
+                    log.info("Version %d of %r is ready on this host.", seen, self._sync.name)
+                except Missing:
+                    continue
+                except (TensorferryError, ValueError) as error:
+                    log.warning("Cannot prefetch weights: %s", error)
+                    self.stop.wait(_RETRY_SECONDS)
 
 
 class TensorferryWeightTransfer(WeightTransferEngine):
     """All of an update happens in `receive_weights`, so that one that fails can be undone."""
 
-    init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
+    init_info_cls, update_info_cls = settings.InitInfo, settings.UpdateInfo
     supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any) -> None:
@@ -85,15 +66,28 @@ class TensorferryWeightTransfer(WeightTransferEngine):
         if loaded := self._state.loaded:  # The engine started from a version.
             self._follow(loaded.sync, prefetch=True)
 
-    def init_transfer_engine(self, init_info: _InitInfo) -> None:
-        self._follow(WeightSync(Store(init_info.store), init_info.name), init_info.prefetch)
+    def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
+        """That is left to `init_transfer_engine`, which can report a failure."""
+        return init_dict
+
+    def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        with published.reporting_failure(self._state):
+            info = settings.convert("init_info", init_info, settings.InitInfo)
+            self._follow(WeightSync(Store(info.store), info.name), info.prefetch)
 
     def start_weight_update(self) -> None:
-        if not self._sync:
-            raise ValueError('First call init_weight_transfer_engine, with a "store" and a "name".')
+        pass
 
-    def receive_weights(self, update_info: _UpdateInfo) -> None:
-        assert self._sync
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        with published.reporting_failure(self._state):
+            self.receive_weights(settings.convert("update_info", update_info, settings.UpdateInfo))
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: settings.UpdateInfo) -> None:
+        with on_every_rank():
+            if not self._sync:
+                raise ValueError('First call init_weight_transfer_engine, with "store" and "name".')
         started, before = time.monotonic(), self._state.loaded
         with published.open_together(self._sync, update_info.version, update_info.timeout) as new:
             with on_every_rank():
