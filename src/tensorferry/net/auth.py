@@ -1,17 +1,13 @@
-"""The token, and the exchange in which each side proves that it has it without sending it."""
+"""The exchange in which each side proves that it has the token, without sending it."""
 
 import contextlib
-import hmac
-import os
 import secrets
 import ssl
-import tempfile
-from pathlib import Path
 
-from tensorferry.arguments import path_variable
 from tensorferry.errors import Corrupt, PeerLost, Unauthorized, Unavailable
 from tensorferry.net.reactor import log
-from tensorferry.net.tls import CA, CERT, Tls
+from tensorferry.net.tls import CA, CERT, CLIENT_CA, Tls
+from tensorferry.net.tokens import Token as Token
 from tensorferry.net.wire import Message, Refusal, Wire
 
 PROTOCOL = 6
@@ -22,66 +18,8 @@ class CallerOfOtherProtocol(Unavailable):
     """For the listener to log."""
 
 
-class Token:
-    """The shared secret, which stays out of reprs and tracebacks, and the TLS that it goes with."""
-
-    def __init__(self, token: str | bytes | None = None) -> None:
-        if token is None:
-            token = os.environ.get("TENSORFERRY_TOKEN", "").strip() or _read(_token_file())
-        if not isinstance(token, str | bytes):
-            raise TypeError(f"token must be str or bytes, not {type(token).__name__}.")
-        self._key = os.fsencode(token.strip()) if isinstance(token, str) else token
-        if not self._key:
-            raise ValueError("token is empty. Pass None to use TENSORFERRY_TOKEN or the file.")
-        self.tls = Tls.from_environment()
-
-    def reveal(self) -> bytes:
-        """For a child process of ours, over a private socket."""
-        return self._key
-
-    def sign(self, purpose: bytes, data: bytes) -> bytes:
-        return hmac.digest(self._key, purpose + b"\0" + data, "sha256")
-
-    def verify(self, purpose: bytes, data: bytes, signature: bytes) -> bool:
-        return hmac.compare_digest(self.sign(purpose, data), signature)
-
-
-def _read(path: Path) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Unauthorized(f"Cannot read the token in {path}: {error}.") from error
-    if not text.strip():
-        raise ValueError(f"The token in {path} is empty.")
-    return text
-
-
-def _token_file() -> Path:
-    if named := path_variable("TENSORFERRY_TOKEN_FILE"):
-        return Path(named)
-    config = path_variable("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    path = Path(config, "tensorferry", "token")
-    try:
-        if not path.exists():
-            _create(path)
-    except OSError as error:
-        raise Unauthorized(
-            f"Cannot create a token in {path}: {error.strerror}. Set TENSORFERRY_TOKEN instead."
-        ) from error
-    status = path.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-        raise Unauthorized(f"Other users can use the token in {path}. Delete it to get a new one.")
-    return path
-
-
-def _create(path: Path) -> None:
-    """The file appears whole, and the first of several racing processes wins."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        print(secrets.token_hex(32), file=draft, flush=True)
-        os.fsync(draft.fileno())
-        with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+class UntrustedCertificate(Unauthorized):
+    """A listener logs this too: an expired certificate is for its operator to hear of."""
 
 
 class Challenge(Message, frozen=True):
@@ -90,6 +28,7 @@ class Challenge(Message, frozen=True):
     protocol: int
     nonce: bytes
     tls: bool = False
+    wants_certificate: bool = False
 
 
 class Answer(Message, frozen=True):
@@ -100,7 +39,8 @@ class Answer(Message, frozen=True):
 class OtherProtocol(Message, frozen=True):
     """A dialler's last word to a listener of another version, so that both can name the two.
 
-    It comes in the clear, in place of an Answer or a TLS handshake. It and Challenge never change.
+    It comes in the clear, in place of an Answer or a TLS handshake. It never changes, and nor does
+    the start of a Challenge.
     """
 
     protocol: int
@@ -122,11 +62,11 @@ def admit(wire: Wire, token: Token, incarnation: bytes) -> None:
             log.warning("Cannot accept a connection: %s", cause)
             wire.send(Refusal.of(Unavailable("The peer cannot use its TLS certificate any more.")))
             raise
-    wire.send(Challenge(PROTOCOL, nonce, context is not None))
+    wire.send(Challenge(PROTOCOL, nonce, bool(tls), bool(tls and tls.client_ca)))
     if wire.is_next(OtherProtocol):
         theirs = wire.receive(OtherProtocol, limit=_FRAME_LIMIT).protocol
         raise CallerOfOtherProtocol(_mismatch(wire, theirs))
-    tie = _encrypt(wire, context)
+    tie = _encrypt(wire, context, CLIENT_CA)
     answer = wire.receive(Answer, limit=_FRAME_LIMIT)
     nonces = nonce + answer.nonce
     if not token.verify(b"dial" + tie, nonces, answer.proof):
@@ -155,11 +95,22 @@ def present(wire: Wire, token: Token) -> bytes:
             f"The peer at {wire.peer} {which} has it {'on' if tls else 'off'}. "
             f"Set {CERT} or {CA} on both sides, or on neither."
         )
-    tie = _encrypt(wire, tls.dialling() if tls else None)
+    if tls and challenge.wants_certificate and not tls.cert:
+        raise Unauthorized(f"The peer at {wire.peer} requires a client certificate. Set {CERT}.")
+    tie = _encrypt(wire, tls.dialling(challenge.wants_certificate) if tls else None, CA)
     nonce = secrets.token_bytes(16)
     nonces = challenge.nonce + nonce
     wire.send(Answer(nonce, token.sign(b"dial" + tie, nonces)))
-    welcome = wire.receive(Welcome, limit=_FRAME_LIMIT)
+    try:
+        welcome = wire.receive(Welcome, limit=_FRAME_LIMIT)
+    except PeerLost as error:  # In TLS 1.3, the verdict on a client comes after its handshake.
+        if challenge.wants_certificate and "ALERT" in (alert := _reason(error)):
+            raise Unauthorized(
+                f"The peer at {wire.peer} refused this process's certificate ({alert}). It must "
+                f"be valid now and for clients, and the peer's {CLIENT_CA} must hold it or its "
+                "issuer."
+            ) from error.__cause__
+        raise
     if not token.verify(b"listen" + tie, nonces + welcome.incarnation, welcome.proof):
         raise Unauthorized(f"The peer at {wire.peer} could not prove that it has the token.")
     return welcome.incarnation
@@ -173,15 +124,20 @@ def _mismatch(wire: Wire, theirs: int) -> str:
     )
 
 
+def _reason(error: PeerLost) -> str:
+    return str(error.__cause__.reason) if isinstance(error.__cause__, ssl.SSLError) else ""
+
+
 def _tls_for(wire: Wire, token: Token) -> Tls | None:
     wire.tls_is_on = token.tls is not None
     return None if wire.is_local else token.tls
 
 
-def _encrypt(wire: Wire, context: ssl.SSLContext | None) -> bytes:
+def _encrypt(wire: Wire, context: ssl.SSLContext | None, trusted: str) -> bytes:
     """Returns what ties a proof to this connection, so that it is worthless on any other.
 
     That goes in a proof's purpose, since its data has parts whose length the peer chooses.
+    `trusted` is the variable with the certificates that the peer's is checked against.
     """
     if context is None:
         return b""
@@ -189,8 +145,8 @@ def _encrypt(wire: Wire, context: ssl.SSLContext | None) -> bytes:
         return b" over TLS " + wire.encrypt(context).hex().encode()
     except PeerLost as error:
         if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
-            raise Unauthorized(
+            raise UntrustedCertificate(
                 f"The TLS certificate of the peer at {wire.peer} is not trusted: "
-                f"{cause.verify_message}. {CA} must hold it or its issuer."
+                f"{cause.verify_message}. {trusted} must hold it or its issuer."
             ) from cause
         raise

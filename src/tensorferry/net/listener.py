@@ -155,7 +155,7 @@ class Listener:
             with self._setting_up(wire, SET_UP_SECONDS):
                 wire.open_sibling = functools.partial(self._await_sibling, wire)
                 self._on_peer(wire)
-        except (Exhausted, auth.CallerOfOtherProtocol) as error:
+        except (Exhausted, auth.CallerOfOtherProtocol, auth.UntrustedCertificate) as error:
             self._warn(error)
         except TensorferryError as error:
             log.debug("Dropped a connection from %s: %s", wire.peer, error)
