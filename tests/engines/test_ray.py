@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes, on loopback. Run `make test-ray`."""
+"""A real Ray cluster of a head with no CPUs and two workers, on loopback. Run `make test-ray`."""
 
 import os
 import pathlib
@@ -28,9 +28,10 @@ def ray():
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         cluster = Cluster()
         try:
-            for name in ("first", "second"):
+            for name in ("head", "first", "second"):
                 cluster.add_node(
-                    num_cpus=1,
+                    num_cpus=int(name != "head"),
+                    labels={"role": name},
                     resources={name: 8},
                     object_store_memory=80 << 20,
                     include_dashboard=False,
@@ -61,7 +62,7 @@ def on(ray, node, work):
         assert local_store() is local_store()
         return work(local_store())
 
-    return ray.get(ray.remote(task).options(resources={node: 1}).remote(), timeout=120)
+    return ray.get(ray.remote(task).options(num_cpus=0, resources={node: 1}).remote(), timeout=120)
 
 
 def listener(address):
@@ -122,3 +123,28 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(ray, ferry):
     with pytest.raises(Unavailable, match="store"):
         ferry.local_store()
     assert len(ferry.start(DIRECTORY, capacity="1MiB")) == 2
+
+
+def test_a_head_with_no_cpus_gets_no_node_and_uses_anothers(ray, ferry):
+    addresses = ferry.start(DIRECTORY, capacity="1MiB")
+    workers = [on(ray, name, lambda store: store.address) for name in ("first", "second")]
+    assert sorted(addresses) == sorted(workers)
+    assert on(ray, "head", lambda store: (store.set("key", 1), store.address))[1] in workers
+    assert ferry.local_store().get("key") == 1
+
+
+def test_hosts_chooses_the_ray_nodes_and_a_later_call_adds_to_them(ray, ferry):
+    def start(*roles):
+        return ferry.start(DIRECTORY, capacity="1MiB", hosts=lambda n: n["Labels"]["role"] in roles)
+
+    with pytest.raises(ValueError, match="none of Ray's 3 live nodes"):
+        start()
+    with pytest.raises(TypeError, match="hosts must be a function"):
+        ferry.start(DIRECTORY, hosts=["127.0.0.1"])
+    [only] = start("second")
+    assert {on(ray, name, lambda store: store.address) for name in ("head", "first")} == {only}
+    [added] = set(start("head")) - {only}
+    assert [on(ray, name, lambda s: s.address) for name in ("head", "second")] == [added, only]
+    ferry.stop()
+    with pytest.raises(Unavailable, match="store"):
+        ferry.local_store()
