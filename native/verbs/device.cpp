@@ -16,13 +16,19 @@ Device::Device(const std::string& wanted) : name(wanted) {
   check(ibv_query_device(context.get(), &limits), "ibv_query_device");
 }
 
+bool Device::is_alive() const {
+  ibv_port_attr state;
+  return !ibv_query_port(context.get(), 1, &state);
+}
+
 Registration::Registration(std::shared_ptr<Device> nic, int64_t address, int64_t nbytes,
-                           bool exposed, bool on_gpu, int dmabuf)
+                           bool exposed, bool on_gpu, int dmabuf, bool relaxed)
     : device(std::move(nic)) {
   int access = exposed ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_LOCAL_WRITE;
   // Asked only to read, a kernel with no peer-memory driver may pin the empty host mapping that
   // reserves the GPU's addresses, and peers would read zeros. Asked to write, it refuses.
   if (on_gpu) access |= IBV_ACCESS_LOCAL_WRITE;
+  if (relaxed) access |= IBV_ACCESS_RELAXED_ORDERING;  // Ignored where it is not supported.
   ibv_pd* domain = device->domain.get();
   region = dmabuf < 0 ? own(ibv_reg_mr(domain, reinterpret_cast<void*>(address), nbytes, access),
                             ibv_dereg_mr, "ibv_reg_mr")

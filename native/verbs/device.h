@@ -37,6 +37,8 @@ Owned<T> own(T* object, int (*destroy)(T*), const char* call) {
 struct Device {
   explicit Device(const std::string& name);
   Device(const Device&) = delete;
+  // False for good once the device has been reset or removed. It must then be opened again.
+  bool is_alive() const;
 
   std::string name;
   Owned<ibv_context> context;
@@ -46,9 +48,10 @@ struct Device {
 
 // Peers can read it if it is `exposed`, and our own reads can land in it if it is not. No peer can
 // ever write it. `dmabuf` is a descriptor for GPU memory that starts at `address`, or -1.
+// If it is `relaxed`, PCIe may reorder the NIC's accesses, but a completion still follows its data.
 struct Registration {
   Registration(std::shared_ptr<Device> device, int64_t address, int64_t nbytes, bool exposed,
-               bool on_gpu, int dmabuf);
+               bool on_gpu, int dmabuf, bool relaxed);
   void close() { region.reset(); }
 
   std::shared_ptr<Device> device;

@@ -16,7 +16,9 @@ using namespace tensorferry;
 namespace {
 
 using Table = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
-using Fields = std::tuple<std::array<uint8_t, 16>, int, int, int, uint32_t, std::vector<uint32_t>>;
+using Fields =
+    std::tuple<std::array<uint8_t, 16>, int, int, int, uint32_t, std::vector<uint32_t>, bool>;
+using PathFields = std::tuple<bool, uint8_t, uint8_t>;
 
 Keys keys_of(const Table& table) {
   return {reinterpret_cast<const Keyed*>(table.data()), table.shape(0)};
@@ -57,22 +59,36 @@ NB_MODULE(_verbs, module) {
   nb::module_::import_("tensorferry._native");  // For Walk and Gate.
   using Nic = std::shared_ptr<Device>;
 
-  nb::class_<Device>(module, "Device").def("__init__", construct<Device, std::string>);
+  nb::class_<Device>(module, "Device")
+      .def("__init__", construct<Device, std::string>)
+      .def("is_alive", &Device::is_alive);
   nb::class_<PyRegistration>(module, "Registration")
-      .def("__init__", construct<PyRegistration, Nic, int64_t, int64_t, bool, bool, int>)
+      .def("__init__", construct<PyRegistration, Nic, int64_t, int64_t, bool, bool, int, bool>)
       .def_ro("key", &Registration::key);
   nb::class_<PyRail>(module, "Rail")
-      .def("__init__", construct<PyRail, Nic, int, int, bool>)
+      .def("__init__", construct<PyRail, Nic, int, int, int, bool>)
       .def_prop_ro("terminal",
                    [](const PyRail& rail) {
                      const Terminal& t = rail.terminal();
-                     return Fields{t.gid, t.lid, t.mtu, t.reads, t.first_packet, t.queues};
+                     return Fields{t.gid,          t.lid,    t.mtu,      t.reads,
+                                   t.first_packet, t.queues, t.needs_grh};
                    })
+      .def_prop_ro("failure", [](const PyRail& rail) { return rail.failure(); })
+      .def("query",
+           [](const PyRail& rail) {
+             ibv_qp_attr state;
+             call([&] { state = rail.query(); });
+             const ibv_ah_attr& to = state.ah_attr;
+             PathFields path(to.is_global, to.grh.traffic_class, to.sl);
+             return std::make_tuple(path, state.pkey_index);
+           })
       .def("connect",
-           [](PyRail& rail, const Fields& peer) {
-             auto& [gid, lid, mtu, reads, first_packet, queues] = peer;
-             Terminal terminal{gid, lid, mtu, reads, first_packet, queues};
-             call([&] { rail.connect(terminal); });
+           [](PyRail& rail, const Fields& peer, const PathFields& headers) {
+             auto& [gid, lid, mtu, reads, first_packet, queues, needs_grh] = peer;
+             auto& [has_grh, traffic_class, service_level] = headers;
+             Terminal terminal{gid, lid, mtu, reads, first_packet, queues, needs_grh};
+             Path path{has_grh, traffic_class, service_level};
+             call([&] { rail.connect(terminal, path); });
            })
       .def("close", [](PyRail& rail) { call([&] { rail.close(); }); });
 
@@ -87,7 +103,8 @@ NB_MODULE(_verbs, module) {
                                   const Walk& source, const Walk& destination) {
     Keys remote = keys_of(remote_table), local = keys_of(local_table);
     int64_t reads = 0, chains = 0;
-    for (Requests requests(source, destination); !requests.done(); ++chains)
+    require_same_size(source, destination);
+    for (Requests requests(source, destination, {0, source.nbytes()}); !requests.done(); ++chains)
       for (auto read = requests.next(remote, local, kMaxScatter, 0); read; read = read->next)
         ++reads;
     return std::make_tuple(reads, chains);

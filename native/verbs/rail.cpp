@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <random>
 
 namespace tensorferry {
@@ -22,7 +23,7 @@ constexpr int kPollTimeoutMs = 1000;
 
 }  // namespace
 
-Rail::Rail(std::shared_ptr<Device> device, int port, int gid_index, bool serves)
+Rail::Rail(std::shared_ptr<Device> device, int port, int gid_index, int pkey_index, bool serves)
     : device_(std::move(device)), port_(port), gid_index_(gid_index) {
   ibv_context* context = device_->context.get();
   const ibv_device_attr& limits = device_->limits;
@@ -30,10 +31,10 @@ Rail::Rail(std::shared_ptr<Device> device, int port, int gid_index, bool serves)
   ibv_gid gid;
   check(ibv_query_port(context, port, &state), "ibv_query_port");
   check(ibv_query_gid(context, port, gid_index, &gid), "ibv_query_gid");
-  routed_ = state.link_layer == IBV_LINK_LAYER_ETHERNET;
+  bool grh = state.link_layer == IBV_LINK_LAYER_ETHERNET || state.flags & IBV_QPF_GRH_REQUIRED;
   scatter_ = std::clamp(limits.max_sge_rd, 1, kMaxScatter);
   int reads = std::min(serves ? limits.max_qp_rd_atom : limits.max_qp_init_rd_atom, 16);
-  terminal_ = {{}, state.lid, state.active_mtu, reads, std::random_device()() & 0xffffff, {}};
+  terminal_ = {{}, state.lid, state.active_mtu, reads, std::random_device()() & 0xffffff, {}, grh};
   std::memcpy(terminal_.gid.data(), gid.raw, sizeof gid.raw);
 
   int depth = serves ? 1 : kDepth;
@@ -52,16 +53,17 @@ Rail::Rail(std::shared_ptr<Device> device, int port, int gid_index, bool serves)
     ibv_qp_attr init{};
     init.qp_state = IBV_QPS_INIT;
     init.port_num = port;
+    init.pkey_index = pkey_index;
     init.qp_access_flags = serves ? IBV_ACCESS_REMOTE_READ : 0;
     check(ibv_modify_qp(pair.get(), &init,
                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
           "ibv_modify_qp to INIT");
     terminal_.queues.push_back(pair->qp_num);
-    queues_.push_back({std::move(pair)});
+    queues_.push_back({std::move(pair), {}});
   }
 }
 
-void Rail::connect(const Terminal& peer) {
+void Rail::connect(const Terminal& peer, const Path& path) {
   if (peer.queues.size() != queues_.size()) fail(EPROTO, "the peer's queue pairs");
   ibv_qp_attr to{};
   to.path_mtu = ibv_mtu(std::min(terminal_.mtu, peer.mtu));
@@ -73,7 +75,9 @@ void Rail::connect(const Terminal& peer) {
   to.retry_cnt = 6;  // Soft-RoCE takes 7 to mean for ever.
   to.ah_attr.port_num = port_;
   to.ah_attr.dlid = peer.lid;
-  to.ah_attr.is_global = routed_;
+  to.ah_attr.sl = path.service_level;
+  to.ah_attr.is_global = path.has_grh;
+  to.ah_attr.grh.traffic_class = path.traffic_class;
   to.ah_attr.grh.sgid_index = gid_index_;
   to.ah_attr.grh.hop_limit = 255;
   std::memcpy(to.ah_attr.grh.dgid.raw, peer.gid.data(), peer.gid.size());
@@ -93,88 +97,150 @@ void Rail::connect(const Terminal& peer) {
   }
 }
 
+ibv_qp_attr Rail::query() const {
+  if (queues_.empty()) fail(ENOTCONN, device_->name);
+  ibv_qp_attr state;
+  ibv_qp_init_attr kind;
+  check(ibv_query_qp(queues_[0].pair.get(), &state, IBV_QP_AV | IBV_QP_PKEY_INDEX, &kind),
+        "ibv_query_qp");
+  return state;
+}
+
 // One read. Each chain goes to the next queue pair with room, so a faster NIC takes more of them.
 class Striping {
  public:
-  Striping(std::vector<Route>& routes, Gate& gate, int wakeup) : routes_(routes), gate_(gate) {
-    for (Route& route : routes) {
-      if (route.rail->queues_.empty()) fail(ENOTCONN, route.rail->device_->name);
-      watched_.push_back({route.rail->channel_->fd, POLLIN, 0});
-    }
-    watched_.push_back({wakeup, POLLIN, 0});
+  Striping(const std::vector<Route>& routes, const Walk& source, const Walk& destination,
+           Gate& gate, int wakeup)
+      : source_(source), destination_(destination), gate_(gate), wakeup_(wakeup) {
+    std::copy_if(routes.begin(), routes.end(), std::back_inserter(routes_),
+                 [](const Route& route) { return !route.rail->queues_.empty(); });
+    if (routes_.empty()) fail(ENETDOWN, "every rail has failed");
+    requests_.emplace(source, destination, Range{0, source.nbytes()});
   }
 
-  void run(Requests& requests) {
-    for (post(requests); in_flight_; post(requests)) {
+  void run() {
+    for (post(); in_flight_; post()) {
       if (reap()) continue;
-      for (Route& route : routes_)
-        check(ibv_req_notify_cq(route.rail->completions_.get(), 0), "ibv_req_notify_cq");
-      if (!reap()) sleep();  // One may have come before the request for an event.
+      bool has_failed = for_each_rail([](Rail& rail) {
+        check(ibv_req_notify_cq(rail.completions_.get(), 0), "ibv_req_notify_cq");
+      });
+      if (!has_failed && !reap()) sleep();  // One may have come before the request for an event.
     }
   }
 
  private:
-  void post(Requests& requests) {
-    size_t turns = routes_.size() * kQueues;
-    for (size_t full = 0; full < turns && !requests.done() && !gate_.closed(); ++turn_) {
-      Route& route = routes_[turn_ % routes_.size()];
-      size_t number = turn_ / routes_.size() % kQueues;
+  bool has_requests() {
+    if (requests_->done() && !lost_.empty()) {
+      requests_.emplace(source_, destination_, lost_.back());
+      lost_.pop_back();
+    }
+    return !requests_->done();
+  }
+
+  void post() {
+    for (size_t full = 0; full < routes_.size() * kQueues && has_requests() && !gate_.closed();
+         ++turn_) {
+      size_t place = turn_ % routes_.size(), number = turn_ / routes_.size() % kQueues;
+      Route& route = routes_[place];
       Rail::Queue& queue = route.rail->queues_[number];
-      if (queue.chains == kChains) {
+      if (queue.chains.size() == kChains) {
         ++full;
         continue;
       }
-      ibv_send_wr *chain = requests.next(route.remote, route.local, route.rail->scatter_, number),
+      int64_t begin = requests_->position();
+      ibv_send_wr *chain = requests_->next(route.remote, route.local, route.rail->scatter_, number),
                   *refused;
-      check(ibv_post_send(queue.pair.get(), chain, &refused), "ibv_post_send");
-      ++queue.chains, ++in_flight_, full = 0;
+      queue.chains.push_back({begin, requests_->position()});
+      ++in_flight_, full = 0;
+      run_or_drop(place, [&](Rail&) {
+        check(ibv_post_send(queue.pair.get(), chain, &refused), "ibv_post_send");
+      });
     }
   }
 
+  // Whether any chain has landed or been lost.
   bool reap() {
     int before = in_flight_;
-    for (Route& route : routes_) {
-      Rail& rail = *route.rail;
+    for_each_rail([&](Rail& rail) {
       ibv_wc done[kQueues * kChains];
       int count = ibv_poll_cq(rail.completions_.get(), std::size(done), done);
       if (count < 0) fail(EIO, "ibv_poll_cq");
       for (int i = 0; i < count; ++i) {
         if (done[i].status != IBV_WC_SUCCESS)
-          fail(EIO, "a read on " + rail.device_->name + ", " + ibv_wc_status_str(done[i].status));
-        --rail.queues_[done[i].wr_id].chains, --in_flight_;
+          throw std::runtime_error(ibv_wc_status_str(done[i].status));
+        rail.queues_[done[i].wr_id].chains.pop_front();
+        --in_flight_;
       }
-    }
+    });
     return in_flight_ < before;
   }
 
   void sleep() {
+    watched_.clear();
+    for (Route& route : routes_) watched_.push_back({route.rail->channel_->fd, POLLIN, 0});
+    watched_.push_back({wakeup_, POLLIN, 0});
     int ready = poll(watched_.data(), watched_.size(), kPollTimeoutMs);
     if (watched_.back().revents) fail(ECONNRESET, "reading");
-    if (!ready && gate_.closed()) fail(ETIMEDOUT, "draining a cancelled read");
-    for (Route& route : routes_) {
+    bool is_suspect = !ready || std::any_of(watched_.begin(), watched_.end(),
+                                            [](pollfd each) { return each.revents & ~POLLIN; });
+    for_each_rail([&](Rail& rail) {
+      // A device that has been removed may never complete what it had in flight.
+      if (is_suspect && !rail.device_->is_alive()) fail(ENODEV, "the device was reset");
+      auto is_busy = [](const Rail::Queue& queue) { return !queue.chains.empty(); };
+      const auto& queues = rail.queues_;
+      if (!ready && gate_.closed() && std::any_of(queues.begin(), queues.end(), is_busy))
+        fail(ETIMEDOUT, "draining a cancelled read");
       ibv_cq* queue;
       void* context;
-      while (!ibv_get_cq_event(route.rail->channel_.get(), &queue, &context))
-        ibv_ack_cq_events(queue, 1);
+      while (!ibv_get_cq_event(rail.channel_.get(), &queue, &context)) ibv_ack_cq_events(queue, 1);
+    });
+  }
+
+  // Whether any has failed.
+  template <typename Work>
+  bool for_each_rail(Work&& work) {
+    size_t before = routes_.size();
+    for (size_t place = before; place--;) run_or_drop(place, work);
+    return routes_.size() < before;
+  }
+
+  // If `work` throws, the rail has failed, and its chains are left to the others.
+  template <typename Work>
+  void run_or_drop(size_t place, Work&& work) {
+    Rail& rail = *routes_[place].rail;
+    try {
+      work(rail);
+    } catch (const std::runtime_error& error) {
+      for (const Rail::Queue& queue : rail.queues_) {
+        lost_.insert(lost_.end(), queue.chains.begin(), queue.chains.end());
+        in_flight_ -= queue.chains.size();
+      }
+      rail.close();  // Before the read can end, so that nothing of this rail's lands afterwards.
+      rail.failure_ = "a read on " + rail.device_->name + " failed (" + error.what() + ")";
+      routes_.erase(routes_.begin() + place);
+      if (routes_.empty()) fail(ENETDOWN, rail.failure_);
     }
   }
 
-  std::vector<Route>& routes_;
+  const Walk &source_, &destination_;
   Gate& gate_;
+  int wakeup_;
+  std::vector<Route> routes_;  // Those that have not failed.
+  std::optional<Requests> requests_;
+  std::vector<Range> lost_;  // With a rail that failed, and not yet asked for again.
   std::vector<pollfd> watched_;
   size_t turn_ = 0;
   int in_flight_ = 0;
 };
 
-void read(std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
+void read(const std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
           int wakeup) {
-  if (routes.empty()) fail(ENOTCONN, "reading");
-  Requests requests(source, destination);
+  require_same_size(source, destination);
   gate.pass([&] {
     try {
-      Striping(routes, gate, wakeup).run(requests);
+      Striping(routes, source, destination, gate, wakeup).run();
     } catch (...) {
-      for (Route& route : routes) route.rail->close();
+      for (const Route& route : routes) route.rail->close();
       throw;
     }
   });

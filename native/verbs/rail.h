@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <vector>
 
 #include "../copy/gate.h"
@@ -17,16 +18,26 @@ struct Terminal {
   int lid, mtu, reads;  // `reads` is how many a queue pair can have in flight.
   uint32_t first_packet;
   std::vector<uint32_t> queues;
+  bool needs_grh;  // Whether the port takes only packets with a global route header.
+};
+
+// The headers of a rail's packets.
+struct Path {
+  bool has_grh;
+  int traffic_class, service_level;
 };
 
 class Rail {
  public:
   // Peers can read through it only if it `serves`.
-  Rail(std::shared_ptr<Device> device, int port, int gid_index, bool serves);
+  Rail(std::shared_ptr<Device> device, int port, int gid_index, int pkey_index, bool serves);
   Rail(const Rail&) = delete;
 
   const Terminal& terminal() const { return terminal_; }
-  void connect(const Terminal& peer);
+  void connect(const Terminal& peer, const Path& path);
+  ibv_qp_attr query() const;  // The address and the partition, as the NIC reports them.
+  // Why a read has closed it, or empty.
+  const std::string& failure() const { return failure_; }
   // After this, the NIC touches no memory on its behalf.
   void close() { queues_.clear(); }
 
@@ -34,16 +45,16 @@ class Rail {
   friend class Striping;
   struct Queue {
     Owned<ibv_qp> pair;
-    int chains = 0;  // in flight
+    std::deque<Range> chains;  // In flight. They complete in order.
   };
 
   std::shared_ptr<Device> device_;
   int port_, gid_index_, scatter_;
-  bool routed_;
+  std::string failure_;
   Terminal terminal_;
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> completions_;
-  std::vector<Queue> queues_;
+  std::deque<Queue> queues_;
 };
 
 struct Route {
@@ -52,9 +63,10 @@ struct Route {
 };
 
 // Reads over all the routes, inside the gate. Once that closes, it posts no more, and returns when
-// those in flight have landed. If it throws, it has closed the rails. A readable `wakeup` ends it
-// so.
-void read(std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
+// those in flight have landed. A rail that fails is closed, and the others read what it had in
+// flight; ENETDOWN is thrown if none is left. If it throws, it has closed the rails. A readable
+// `wakeup` ends it so.
+void read(const std::vector<Route>& routes, const Walk& source, const Walk& destination, Gate& gate,
           int wakeup);
 
 }  // namespace tensorferry

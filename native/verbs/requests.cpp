@@ -30,14 +30,12 @@ const Keyed& Keys::find(int64_t address) {
   return *(latest = after - 1);
 }
 
-Requests::Requests(const Walk& source, const Walk& destination)
-    : source_(source, 0, source.nbytes()),
-      destination_(destination, 0, destination.nbytes()),
+Requests::Requests(const Walk& source, const Walk& destination, Range range)
+    : source_(source, range.begin, range.end),
+      destination_(destination, range.begin, range.end),
       from_(source_.take()),
-      to_(destination_.take()) {
-  if (source.nbytes() != destination.nbytes())
-    throw std::invalid_argument("the plan's source and destination differ in size");
-}
+      to_(destination_.take()),
+      position_(range.begin) {}
 
 ibv_send_wr* Requests::next(Keys& remote, Keys& local, int scatter, uint64_t id) {
   int64_t budget = kChainBytes;
@@ -59,6 +57,7 @@ ibv_send_wr* Requests::next(Keys& remote, Keys& local, int scatter, uint64_t id)
     }
     advance(from_, taken, source_);
     budget -= taken;
+    position_ += taken;
     bool last = done() || !budget || number + 1 == kChainReads;
     read.send_flags = last ? IBV_SEND_SIGNALED : 0;
     read.next = last ? nullptr : &read + 1;

@@ -24,17 +24,25 @@ struct Keys {
   const Keyed& find(int64_t address);
 };
 
+// The positions [begin, end) of the walks' streams.
+struct Range {
+  int64_t begin, end;
+};
+
 class Requests {
  public:
-  Requests(const Walk& source, const Walk& destination);
+  // The walks must be of one size.
+  Requests(const Walk& source, const Walk& destination, Range range);
 
   bool done() const { return !from_.nbytes; }
+  int64_t position() const { return position_; }  // Where the next chain begins.
   // The next chain, which is valid until the next call.
   ibv_send_wr* next(Keys& remote, Keys& local, int scatter, uint64_t id);
 
  private:
   Cursor source_, destination_;
   Span from_, to_;
+  int64_t position_;
   ibv_send_wr reads_[kChainReads]{};
   ibv_sge pieces_[kChainReads][kMaxScatter];
 };

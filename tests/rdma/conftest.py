@@ -1,5 +1,6 @@
 """The guest has rxe0 and rxe1, on the two ends of a link. See tools/with-soft-roce."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
@@ -7,6 +8,8 @@ import time
 
 import pytest
 
+from tensorferry.transfer.transports.process import Process
+from tensorferry.transfer.transports.shm import Shm
 from tests.handoff.conftest import here, pair  # noqa: F401
 from tests.support import eventually
 
@@ -64,3 +67,23 @@ def second_link(soft_roce):
         add = ["rdma", "link", "add", f"rxe{n}", "type", "rxe", "netdev", f"veth{n}"]
         subprocess.run(add, check=True, timeout=60)
     await_state("ACTIVE", "rxe2", "rxe3")
+
+
+@pytest.fixture
+def hosts(monkeypatch):
+    """As if each endpoint were on a host of its own."""
+    for transport in (Shm, Process):
+        monkeypatch.setattr(transport, "obstacle", lambda *_: "another host")
+
+
+@contextlib.contextmanager
+def link_down(number):
+    """That of rxe0 and rxe1, or of rxe2 and rxe3, by its first device's number."""
+    devices = f"rxe{number}", f"rxe{number + 1}"
+    try:
+        ip(f"link set veth{number} down")
+        await_state("DOWN", *devices)
+        yield
+    finally:
+        ip(f"link set veth{number} up")
+        await_state("ACTIVE", *devices)

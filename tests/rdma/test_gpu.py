@@ -58,7 +58,7 @@ class GpuDirectNic:
         self.ways, self.tried = ways, []
         self.Device, self.Registration = str, self._register
 
-    def _register(self, device, address, nbytes, exposed, on_gpu, fd):
+    def _register(self, device, address, nbytes, exposed, on_gpu, fd, relaxed):
         self.tried.append("peermem" if fd < 0 else "dmabuf")
         assert on_gpu
         assert fd < 0 or "dmabuf" in os.readlink(f"/proc/self/fd/{fd}")
@@ -71,7 +71,7 @@ class GpuDirectNic:
         memory = allocate(context_of(device), 8192)
         regions = [Region(memory.address + 9, 5000, None, memory, device)]
         keys = registry.Registry().keys(
-            SimpleNamespace(name="nic"), regions, exposed=True, keep=False
+            SimpleNamespace(name="nic", relaxed_ordering=True), regions, exposed=True, keep=False
         )
         assert keys.table.tolist() == [[memory.address + 9, 5000, 7]]
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tensorferry import Unavailable
-from tensorferry.transfer.rdma import nics
+from tensorferry.transfer.rdma import fabric, nics
 from tensorferry.transfer.rdma.nics import NicOptions
 
 LINK_LOCAL = "fe80::a288:c2ff:fe01:1"
@@ -158,14 +158,66 @@ def test_a_misspelt_argument_is_refused_at_once():
         NicOptions.of(None, -1)
 
 
+def test_the_other_fast_ports_are_spare(host):
+    ports = eight_and_eight(host).select(gpu(3)).ports()
+    assert [port.label for port in ports if not port.is_spare] == ["mlx5_3:1"]
+    assert [port.label for port in ports if port.is_spare] == [f"mlx5_{n}:1" for n in "0124567"]
+
+
+def test_a_device_that_has_left_sysfs_is_missed(host):
+    host.nic("a", "10.0.0.7")
+    host.nic("b", "10.0.1.7")
+    assert host.select().problems(seen := set()) == {}
+    (host.root / "class/infiniband/b").unlink()
+    assert host.select().problems(seen) == {"b:1": "the device is gone"}
+
+
 @pytest.mark.parametrize(
-    ("ours", "theirs", "pairs"),
+    ("driver", "node_type", "layer", "reason"),
     [
-        (["roce a", "roce b"], ["roce b", "roce a"], [(0, 1), (1, 0)]),
-        (["roce a", "roce b"], ["roce c", "roce d"], [(0, 0), (1, 1)]),
-        (["ib a"], ["ib a", "ib a"], [(0, 0), (0, 1)]),
-        (["ib a", "roce a", "roce ::"], ["roce b"], [(1, 0)]),
+        ("efa", "7: unspecified", "Unknown", "EFA is not supported"),
+        ("irdma", "4: RNIC", "Ethernet", "iWARP is not supported"),
+        ("usnic", "6: usNIC UDP", "Unknown", "its link layer is Unknown"),
     ],
 )
-def test_ports_are_paired_by_subnet_and_never_across_kinds(ours, theirs, pairs):
-    assert nics.pair(ours, theirs) == pairs
+@pytest.mark.parametrize("names", [(), ("a",)])
+def test_other_kinds_of_nic_are_refused(host, driver, node_type, layer, reason, names):
+    host.nic("a", "10.0.0.7")
+    host.link("class/infiniband/a/device/driver", f"bus/pci/drivers/{driver}")
+    host.write("class/infiniband/a", node_type=node_type)
+    host.write("class/infiniband/a/ports/1", link_layer=layer)
+    selection = host.select(names=names)
+    assert (selection.nics, selection.has_ports) == ([], False)
+    assert f"a:1: {reason}" in selection.reason
+
+
+@pytest.mark.parametrize(
+    ("setting", "indexes"), [("", [0, 0]), ("0x8a01", [2, 1]), ("0xA01", [2, 1]), ("2561", [2, 1])]
+)
+def test_the_partition_key_is_looked_up_on_each_port(host, monkeypatch, setting, indexes):
+    for name, table in {"a": "0x7fff 0x0a01 0x8a01 0x0000", "b": "0xffff 0x0a01"}.items():
+        host.nic(name, "", ib=True)
+        entries = {str(index): key for index, key in enumerate(table.split())}
+        host.write(f"class/infiniband/{name}/ports/1/pkeys", **entries)
+    monkeypatch.setenv(fabric.PKEY, setting)
+    assert [nic.pkey_index for nic in host.select().nics] == indexes
+    assert {port.partition for port in host.select().ports()} == {0xA01 if setting else None}
+    monkeypatch.setenv(fabric.PKEY, "0x8002")
+    assert f"0x8002 of {fabric.PKEY}, and has 0x0a01, 0xffff" in host.select().unusable["b:1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        (fabric.TRAFFIC_CLASS, "256", "a number from 0 to 255, not '256'"),
+        (fabric.TRAFFIC_CLASS, "auto", "a number from 0 to 255, not 'auto'"),
+        (fabric.SERVICE_LEVEL, "-1", "a number from 0 to 15, not '-1'"),
+        (fabric.PKEY, "0", "a key such as 0x8001, not its index"),
+        (fabric.RELAXED_ORDERING, "2", "1 or 0, not '2'"),
+    ],
+)
+def test_a_wrong_setting_is_the_reason_for_no_rdma(host, monkeypatch, name, text, reason):
+    host.nic("a", "10.0.0.7")
+    monkeypatch.setenv(name, text)
+    assert host.names() == []
+    assert host.select().reason.startswith(f"{name} must be {reason}")

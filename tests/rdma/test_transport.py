@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 import sys
 import threading
 import time
@@ -7,38 +8,16 @@ import time
 import numpy as np
 import pytest
 
-from tensorferry import Aborted, KVEndpoint, KVLayout, PagedCache, PeerLost, Unavailable, _native
-from tensorferry.transfer.rdma import nics
+from tensorferry import Aborted, KVLayout, PeerLost, Unavailable, _native
+from tensorferry.transfer.rdma import memlock, nics, pairing
 from tensorferry.transfer.rdma.registry import Registry, verbs
 from tensorferry.transfer.regions import region_of
-from tensorferry.transfer.transports.process import Process
-from tensorferry.transfer.transports.shm import Shm
 from tests.handoff.sides import DESTINATION, LAYOUT, TOKENS, Side, Spec, hand_over, join
 from tests.rdma.conftest import await_state, ip, packets
+from tests.rdma.sides import Big, Counting, on
 from tests.support import eventually, stop
 
 pytestmark = [pytest.mark.rdma, pytest.mark.usefixtures("soft_roce")]
-
-BIG = KVLayout(2, 1, 1, 32768, "int32")
-TABLE, WHOLE = list(range(12)), 12 * BIG.block_size
-
-
-def on(*names):
-    return {"endpoint": {"nics": names}}
-
-
-class Counting:
-    """The packets that each device sends within a block."""
-
-    def __init__(self, *devices):
-        self.sent = {device: -packets(device) for device in devices}
-
-    def __enter__(self):
-        return self.sent
-
-    def __exit__(self, *_):
-        for device in self.sent:
-            self.sent[device] += packets(device)
 
 
 def test_layers_are_resharded_over_the_link(here):
@@ -58,7 +37,8 @@ def test_layers_are_resharded_over_the_link(here):
     assert min(sent.values()) >= 4 * LAYOUT.layers * 4  # Each rank reads each part of each layer.
 
 
-def test_more_pieces_than_the_queues_are_deep_are_striped_over_both_devices(here):
+def test_more_pieces_than_the_queues_are_deep_are_striped_over_both_devices(here, monkeypatch):
+    monkeypatch.setattr(pairing, "pair", lambda *_: [("rxe1:1", "rxe0:1"), ("rxe0:1", "rxe1:1")])
     layout, table = KVLayout(8, 1, 8, 1, "int32"), list(range(0, 256, 2))
     pieces = 2 * layout.layers * len(table)
     prefill = here("rdma", layout, blocks=256, **on("rxe0", "rxe1"))
@@ -87,36 +67,6 @@ def test_each_of_two_links_carries_a_share(here, second_link):
     assert decode.holds(("r", [0, 1], 32))
     assert sum(sent.values()) >= report.nbytes / 4096
     assert min(sent.values()) >= report.nbytes / 4096 / 4
-
-
-class Big:
-    """So many pieces that moving them takes a minute. A sender's words are 1, a receiver's 0."""
-
-    def __init__(self, fill, names, transport="rdma"):
-        self.words = np.full((2, 2, len(TABLE), BIG.block_size, 1, 2), fill, np.int32)[..., :1]
-        cache = PagedCache(BIG, *self.words)
-        self.endpoint = KVEndpoint(cache, nics=names, transport=transport)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.endpoint.close()
-
-    def offer(self, request, tokens=WHOLE):
-        return self.endpoint.offer(request, TABLE, tokens).ticket
-
-    def begin(self, ticket):
-        """Returns once bytes are arriving."""
-        incoming = self.endpoint.fetch([ticket], TABLE, WHOLE)
-        eventually(lambda: self.words[0, 0, :, 0, 0, 0].any() or incoming.done(), 60)
-        return incoming
-
-    def fetch_one(self, ticket):
-        self.words[:, :, 0, 0] = 0
-        report = self.endpoint.fetch([ticket], TABLE, 1).wait(timeout=60)
-        assert self.words[:, :, 0, 0].all()
-        return report
 
 
 def test_a_cancel_drains_the_reads_that_are_outstanding(closing):
@@ -164,7 +114,9 @@ def test_other_threads_run_while_memory_is_deregistered():
                 seen.set()
 
     def register_and_drop():
-        held = verbs().Registration(device, memory.ctypes.data, memory.nbytes, True, False, -1)
+        held = verbs().Registration(
+            device, memory.ctypes.data, memory.nbytes, True, False, -1, True
+        )
         dropping.set()
         del held
         dropping.clear()
@@ -191,43 +143,6 @@ def test_a_stopped_peer_still_serves_and_a_killed_one_is_lost(closing, spawn):
         incoming.wait(timeout=30)
 
 
-@pytest.fixture
-def hosts(monkeypatch):
-    """As if each endpoint were on a host of its own."""
-    for transport in (Shm, Process):
-        monkeypatch.setattr(transport, "obstacle", lambda *_: "another host")
-
-
-def test_when_links_go_down_transfers_fail_and_later_ones_move_on(closing, second_link, hosts):
-    source = closing(Big(1, ["rxe0", "rxe2"], None))
-    reader, strict = (closing(Big(0, ["rxe1", "rxe3"], each)) for each in (None, "rdma"))
-    try:
-        incoming = reader.begin(source.offer("r"))
-        ip("link set veth0 down")
-        with pytest.raises(PeerLost, match="a read on rxe"):
-            incoming.wait(timeout=60)
-        await_state("DOWN", "rxe0", "rxe1")
-        with Counting("rxe2") as sent:
-            report = reader.fetch_one(source.offer("second", 1))
-        assert (report.transport, sent["rxe2"] > 0) == ("rdma", True)
-        assert report.skipped["rdma on rxe1:1"] == "the port is down"
-
-        ip("link set veth2 down")
-        await_state("DOWN", "rxe2", "rxe3")
-        with pytest.raises(PeerLost):
-            reader.fetch_one(source.offer("third", 1))
-        report = reader.fetch_one(source.offer("fourth", 1))
-        assert (report.transport, "rxe3:1: the port is down" in report.skipped["rdma"]) == (
-            "tcp",
-            True,
-        )
-        with pytest.raises(Unavailable, match="the port is down"):
-            strict.fetch_one(source.offer("fifth", 1))
-    finally:
-        ip("link set veth0 up", "link set veth2 up")
-        await_state("ACTIVE", "rxe0", "rxe1", "rxe2", "rxe3")
-
-
 def test_ports_that_cannot_reach_each_other_give_way_to_tcp(here, second_link, hosts):
     prefill, decode = join(here(**on("rxe0")), here(**on("rxe3")))
     report = hand_over(prefill, decode, "r")
@@ -240,8 +155,8 @@ def test_a_wrong_key_reads_nothing(key):
     ours, theirs = (nics.select(nics.NicOptions((name,))).nics[0] for name in ("rxe1", "rxe0"))
     registry, secret, landing = Registry(), np.ones(64, np.uint8), np.zeros(64, np.uint8)
     reader, server = registry.rail(ours, serves=False), registry.rail(theirs, serves=True)
-    reader.connect(server.terminal)
-    server.connect(reader.terminal)
+    reader.connect(server.terminal, (True, 0, 0))
+    server.connect(reader.terminal, (True, 0, 0))
     local = registry.keys(ours, [region_of(landing)], exposed=False, keep=True)
     remote = registry.keys(theirs, [region_of(secret)], exposed=True, keep=False)
 
@@ -295,17 +210,26 @@ def test_an_idle_link_sends_nothing_and_a_forked_child_leaves_it_alone(here):
     assert hand_over(prefill, decode, "after").transport == "rdma"
 
 
+def test_the_kernel_locks_no_more_than_is_said_to_be_needed(here, second_link):
+    before, layout, nbytes = pinned(), KVLayout(1, 1, 4096, 32, "int32"), 16 * 2**20
+    first, second = (here("rdma", layout, **on(f"rxe{n}", f"rxe{n + 2}")) for n in (0, 1))
+    join(first, second)
+    join(second, first)
+    said = 2 * 2 * memlock.needed(nbytes, 2)  # Two caches, which both send and receive.
+    assert 0.85 * said < pinned() - before <= said
+
+
 @pytest.mark.slow
-def test_too_little_locked_memory_is_named(spawn):
-    user = [
-        "setpriv",
-        "--bounding-set=-ipc_lock",
-        "--inh-caps=-ipc_lock",
-        "prlimit",
-        "--memlock=1048576",
-    ]
-    side = spawn(Side, Spec("rdma", **on("rxe1")), python=[*user, sys.executable])
+def test_too_little_locked_memory_is_named_with_a_limit_that_is_enough(spawn):
+    def fetch(request, limit):
+        user = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock", "prlimit"]
+        python = [*user, f"--memlock={limit}", sys.executable]
+        side = spawn(Side, Spec("rdma", **on("rxe1")), python=python)
+        side.call("fetch", request, prefill.offer(request), DESTINATION, TOKENS)
+        return side.call("wait", request, 60)
+
     with Side(Spec("rdma", **on("rxe0"))) as prefill:
-        side.call("fetch", "r", prefill.offer("r"), DESTINATION, TOKENS)
-        with pytest.raises(Unavailable, match="locked-memory limit is 1,048,576 bytes"):
-            side.call("wait", "r", 60)
+        with pytest.raises(Unavailable, match="locked-memory limit is 1,048,576 bytes") as refused:
+            fetch("first", 1 << 20)
+        enough = re.search(r"on 1 NIC need ([\d,]+), twice", str(refused.value))[1]
+        assert fetch("second", enough.replace(",", ""))[0].transport == "rdma"

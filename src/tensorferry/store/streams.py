@@ -16,7 +16,7 @@ from tensorferry.net.wire import Wire
 from tensorferry.store.protocol import Reply, Upload
 from tensorferry.tensors.aligned import aligned_empty
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.ends import Reader
+from tensorferry.transfer.ends import Choice, Reader
 from tensorferry.transfer.plan import Pieces, Plan, runs
 from tensorferry.transfer.regions import locate, region_table
 from tensorferry.transfer.transports.rdma import Rdma
@@ -49,7 +49,10 @@ class Downloads:
         self._closed = False
         self._reader = Reader(wire, demand, rdma)
         self._ends: list[Reader | Wire] = [self._reader]
-        self.choice = self._reader.choice
+
+    @property
+    def choice(self) -> Choice:
+        return self._reader.choice
 
     def download(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         """Copy values that the node has lent to this connection."""

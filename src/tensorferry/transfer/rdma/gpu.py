@@ -6,26 +6,18 @@ import os
 from collections.abc import Iterator
 
 from tensorferry.cuda.driver import context_of, load_driver
-from tensorferry.errors import Unavailable
+from tensorferry.transfer.rdma.fabric import switch
 
 DIRECT, FLUSH = "TENSORFERRY_GPUDIRECT", "KVCACHE_GDRCOPY_FLUSH_ENABLE"
-_MEANINGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-
-
-def _switch(name: str) -> bool | None:
-    text = os.environ.get(name, "").strip()
-    if text and text.lower() not in _MEANINGS:
-        raise Unavailable(f"{name} must be 1 or 0, not {text!r}")
-    return _MEANINGS.get(text.lower())
 
 
 def is_wanted() -> bool:
-    return bool(_switch(DIRECT))
+    return bool(switch(DIRECT))
 
 
 def needs_flush(device: int) -> bool:
     """Below compute capability 9.0, a kernel may not yet see what a NIC has finished writing."""
-    if (forced := _switch(FLUSH)) is not None:
+    if (forced := switch(FLUSH)) is not None:
         return forced
     return load_driver().capability(device) < 90
 

@@ -1,45 +1,71 @@
-"""The messages that connect two ends' rails, all sent on an authenticated connection.
+"""What the reader asks of the source, and the answers, on an authenticated connection.
 
-A rail is a set of queue pairs between one port of the reader and one of the source.
+A rail is a set of queue pairs between one port of the reader and one of the source. `Ports` and
+`Terminals` make rails, as the two ends meet and whenever a NIC may have come back.
 """
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from tensorferry.net.wire import Message
+from tensorferry.transfer.rdma.fabric import Priority, Terminal
+from tensorferry.transfer.rdma.nics import MAX_PORTS
+from tensorferry.transfer.rdma.pairing import Pair, Port
 
-Terminal = tuple[list[int], int, int, int, int, list[int]]  # As in native/verbs/rail.h.
 Rows = list[tuple[int, int, int]]  # Address, size and key.
 
 
 class Ports(Message, frozen=True):
-    """The network of each of the reader's ports."""
+    """Answered by Proposals. The source closes its rails that are not `connected`."""
 
-    networks: list[str]
+    ports: Annotated[list[Port], msgspec.Meta(max_length=MAX_PORTS)]
+    priority: Priority
+    connected: Annotated[list[int], msgspec.Meta(max_length=MAX_PORTS)]
+    failed: list[Pair]  # If there are any, the source looks for others, with spare ports too.
 
 
 class Proposal(NamedTuple):
-    reader_port: int
-    label: str
+    number: int
+    pair: Pair  # The reader's port, and the source's.
     terminal: Terminal
     keys: Rows
 
 
 class Proposals(Message, frozen=True):
-    """With `staged`, the source's GPU memory comes in windows, on a connection of their own."""
+    """With `staged`, the source's GPU memory comes in windows, from now on."""
 
     rails: list[Proposal]
+    kept: list[int]  # The connected rails that it would propose again.
+    priority: Priority
     staged: bool
     notes: dict[str, str]  # What the source could not use, and why.
+    has_ports: bool  # As its Selection says.
+    has_usable_ports: bool
 
 
 class Terminals(Message, frozen=True):
-    """The reader's end of each proposed rail, or None where it could not open one."""
+    """The reader's end of each proposed rail that it could open. Answered by Acknowledged."""
 
-    terminals: list[Terminal | None]
+    terminals: dict[int, Terminal]
+
+
+class Status(Message, frozen=True):
+    """The reader's `notes` and `outage`, for the source's reports. Answered by Acknowledged."""
+
+    notes: dict[str, str]
+    outage: str | None
 
 
 class Joined(Message, frozen=True):
-    """The source has connected its queue pairs, or failed to."""
+    """Ends the set-up. If the reader `stays`, later requests have a connection of their own."""
+
+    stays: bool
+    has_fallback: bool  # Whether TCP's connections follow that one.
+
+
+class Acknowledged(Message, frozen=True):
+    pass
 
 
 class Window(Message, frozen=True):
@@ -47,7 +73,7 @@ class Window(Message, frozen=True):
 
     address: int
     nbytes: int
-    keys: list[Rows]
+    keys: dict[int, Rows]
 
 
 class Taken(Message, frozen=True):

@@ -3,15 +3,18 @@
 import contextlib
 import ipaddress
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorferry.arguments import integer
 from tensorferry.errors import Unavailable
+from tensorferry.transfer.rdma.fabric import PARTITION_BITS, PKEY, Fabric
+from tensorferry.transfer.rdma.pairing import Port
 
 SYSFS = Path("/sys")
 MAX_NICS = 8
+MAX_PORTS = 64  # With the spare ones.
 _NICS, _GID_INDEX = "KVCACHE_RDMA_NICS", "KVCACHE_RDMA_GID_INDEX"
 
 
@@ -21,6 +24,8 @@ class Nic(NamedTuple):
     gid_index: int
     gid: str
     network: str  # Ports that have the same one very likely reach each other.
+    pkey_index: int
+    relaxed_ordering: bool
 
     def __str__(self) -> str:
         return _label(self.name, self.port)
@@ -51,6 +56,30 @@ class Selection(NamedTuple):
     nics: list[Nic]
     reason: str  # Why these, or why there are none.
     unusable: dict[str, str]  # Ports that would have been candidates, and what is wrong with each.
+    spare: Sequence[Nic] = ()  # As fast, but farther. For a peer that `nics` cannot reach.
+    fabric: Fabric = Fabric()
+    has_ports: bool = False  # Whether any candidate is of a kind that could work, even if not now.
+    is_named: bool = False
+
+    def by_label(self) -> dict[str, Nic]:
+        return {str(nic): nic for nic in (*self.nics, *self.spare)}
+
+    def problems(self, seen: set[str]) -> dict[str, str]:
+        """`unusable`, and those of the ports `seen` before that are gone. It adds its own to those.
+
+        A device leaves sysfs while it is reset.
+        """
+        seen |= {str(nic) for nic in self.nics}
+        gone = seen - self.by_label().keys()
+        problems = dict.fromkeys(sorted(gone), "the device is gone") | self.unusable
+        return problems or ({} if self.nics else {"ports": self.reason})
+
+    def ports(self) -> list[Port]:
+        partition = self.fabric.pkey and self.fabric.pkey & PARTITION_BITS
+        return [
+            Port(label, nic.network, partition, nic in self.spare)
+            for label, nic in self.by_label().items()
+        ]
 
 
 def select(nic_options: NicOptions, gpu: str | None = None, sysfs: Path = SYSFS) -> Selection:
@@ -62,17 +91,33 @@ def select(nic_options: NicOptions, gpu: str | None = None, sysfs: Path = SYSFS)
     if names:
         unusable = {name: "there is no such device" for name in names if not _named(name, ports)}
         ports = {label: ports[label] for name in names for label in _named(name, ports)}
+    try:
+        fabric, gid_index = Fabric.from_environment(), _gid_index(nic_options)
+    except Unavailable as error:
+        return Selection([], str(error), unusable)
     usable: dict[Nic, Path] = {}
+    has_ports = False
     for label, port in ports.items():
         try:
-            usable[_inspect(port, nic_options.gid_index)] = port
+            _check_kind(port)
+            has_ports = True
+            usable[_inspect(port, gid_index, fabric)] = port
         except Unavailable as error:
             unusable[label] = str(error)
     if not usable:
-        problems = "; ".join(f"{label}: {why}" for label, why in unusable.items())
-        return Selection([], problems or "this host has no RDMA device", unusable)
-    nics, reason = (list(usable), origin) if names else _nearest(usable, gpu, sysfs)
-    return Selection(nics[:MAX_NICS], reason, unusable)
+        nics, reason = [], listed(unusable) or "this host has no RDMA device"
+    elif names:
+        nics, reason = list(usable), origin
+    else:
+        usable = _fastest(usable)
+        nics, reason = _nearest(usable, gpu, sysfs)
+    nics = nics[:MAX_NICS]
+    spare = [nic for nic in usable if nic not in nics][: MAX_PORTS - MAX_NICS]
+    return Selection(nics, reason, unusable, spare, fabric, has_ports, bool(names))
+
+
+def listed(problems: Mapping[str, str]) -> str:
+    return "; ".join(f"{what}: {why}" for what, why in problems.items())
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -99,13 +144,28 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _inspect(port: Path, gid_index: int | None) -> Nic:
+def _gid_index(nic_options: NicOptions) -> int | None:
+    if nic_options.gid_index is not None or not (text := os.environ.get(_GID_INDEX, "").strip()):
+        return nic_options.gid_index
+    if not text.isdecimal():
+        raise Unavailable(f"{_GID_INDEX} must be a number, not {text!r}")
+    return int(text)
+
+
+def _check_kind(port: Path) -> None:
+    """Others would fail only at their first queue pair, when the cache had been locked in vain."""
+    device, layer = port.parent.parent, _read(port / "link_layer")
+    if (device / "device/driver").resolve().name == "efa":
+        raise Unavailable("EFA is not supported, since it has no reliable connected queue pairs")
+    if _read(device / "node_type").endswith("RNIC"):
+        raise Unavailable("iWARP is not supported")
+    if layer not in ("Ethernet", "InfiniBand"):
+        raise Unavailable(f"its link layer is {layer or 'gone'}, and not Ethernet or InfiniBand")
+
+
+def _inspect(port: Path, gid_index: int | None, fabric: Fabric) -> Nic:
     if not (state := _read(port / "state")).endswith("ACTIVE"):
         raise Unavailable(f"the port is {state.rpartition(' ')[2].lower() or 'gone'}")
-    if gid_index is None and (text := os.environ.get(_GID_INDEX, "").strip()):
-        if not text.isdecimal():
-            raise Unavailable(f"{_GID_INDEX} must be a number, not {text!r}")
-        gid_index = int(text)
     is_roce = _read(port / "link_layer") == "Ethernet"
     if gid_index is None:
         gid_index = _routable_gid(port) if is_roce else 0
@@ -114,7 +174,21 @@ def _inspect(port: Path, gid_index: int | None) -> Nic:
     address = gid.ipv4_mapped or gid
     subnet = ipaddress.ip_network((address, 24 if gid.ipv4_mapped else 64), strict=False)
     network = f"{'roce' if is_roce else 'ib'} {subnet}"
-    return Nic(port.parent.parent.name, int(port.name), gid_index, str(address), network)
+    place = port.parent.parent.name, int(port.name)
+    pkey_index = 0 if fabric.pkey is None else _pkey_index(port, fabric.pkey)
+    return Nic(*place, gid_index, str(address), network, pkey_index, fabric.relaxed_ordering)
+
+
+def _pkey_index(port: Path, pkey: int) -> int:
+    """A key's place in the table differs between hosts. Full membership comes before limited."""
+    table = {int(entry.name): int(_read(entry) or "0", 16) for entry in port.glob("pkeys/*")}
+    found = [(-key, index) for index, key in table.items() if not (key ^ pkey) & PARTITION_BITS]
+    if not found:
+        known = ", ".join(f"{key:#06x}" for key in sorted(table.values()) if key & PARTITION_BITS)
+        raise Unavailable(
+            f"it lacks the partition {pkey:#06x} of {PKEY}, and has {known or 'none'}"
+        )
+    return min(found)[1]
 
 
 def _gid(port: Path, index: int) -> ipaddress.IPv6Address | None:
@@ -125,7 +199,7 @@ def _gid(port: Path, index: int) -> ipaddress.IPv6Address | None:
 def _routable_gid(port: Path) -> int:
     """The first for RoCE v2 that is not link-local, with IPv4 before IPv6."""
     ipv6 = []
-    for index in range(len(os.listdir(port / "gids"))):
+    for index in range(len(list(port.glob("gids/*")))):
         gid = _gid(port, index)
         if not gid or (gid.ipv4_mapped or gid).is_link_local:
             continue
@@ -140,16 +214,16 @@ def _routable_gid(port: Path) -> int:
     return ipv6[0]
 
 
-def _nearest(usable: dict[Nic, Path], gpu: str | None, sysfs: Path) -> tuple[list[Nic], str]:
+def _fastest(usable: dict[Nic, Path]) -> dict[Nic, Path]:
+    """A much slower port is most likely there for management or storage."""
     rates = {
         nic: float(_read(port / "rate").partition(" ")[0] or 0) for nic, port in usable.items()
     }
-    # A much slower port is most likely there for management or storage.
-    devices = {
-        nic: (port.parent.parent / "device").resolve()
-        for nic, port in usable.items()
-        if 2 * rates[nic] >= max(rates.values())
-    }
+    return {nic: port for nic, port in usable.items() if 2 * rates[nic] >= max(rates.values())}
+
+
+def _nearest(usable: dict[Nic, Path], gpu: str | None, sysfs: Path) -> tuple[list[Nic], str]:
+    devices = {nic: (port.parent.parent / "device").resolve() for nic, port in usable.items()}
     if gpu:
         home = (sysfs / "bus/pci/devices" / gpu.lower()).resolve()
         # Beyond the root complex's own folder, each shared level is a bridge that both are behind.
@@ -166,19 +240,3 @@ def _nearest(usable: dict[Nic, Path], gpu: str | None, sysfs: Path) -> tuple[lis
     if near and len(near) < len(devices):
         return near, f"on the NUMA node of {whose}"
     return list(devices), "the fastest active ports, of which none is nearer than another"
-
-
-def pair(ours: Sequence[str], theirs: Sequence[str]) -> list[tuple[int, int]]:
-    """Pairs two hosts' ports by index, so that all are used, within one network if possible."""
-    if len(ours) < len(theirs):
-        return [(b, a) for a, b in pair(theirs, ours)]
-    pairs: list[tuple[int, int]] = []
-    for number, network in enumerate(ours):
-        uses = [other for _, other in pairs]
-        costs = [
-            (other != network, uses.count(place), place)
-            for place, other in enumerate(theirs)
-            if other.split()[:1] == network.split()[:1] and (":" in other) == (":" in network)
-        ]
-        pairs += [(number, min(costs)[2])] if costs else []
-    return pairs

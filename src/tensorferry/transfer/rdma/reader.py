@@ -1,190 +1,204 @@
-"""The reader's end: RDMA reads, straight into registered memory or through a buffer that is."""
+"""The reader's end: RDMA reads over the rails that work, and the fallback while none does."""
 
+import errno
 import functools
-import itertools
-import mmap
 import os
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from tensorferry import _native
 from tensorferry._native import Gate, Walk
 from tensorferry.cuda import staging
 from tensorferry.cuda.lanes import DeviceGate
-from tensorferry.errors import Corrupt, Unavailable
+from tensorferry.errors import Corrupt, TensorferryError
+from tensorferry.net.reactor import log
 from tensorferry.net.wire import Wire
 from tensorferry.tensors.dtypes import Array
-from tensorferry.transfer.plan import Numbers, Pieces, runs
+from tensorferry.transfer.plan import Numbers, Pieces
 from tensorferry.transfer.rdma import gpu, messages
-from tensorferry.transfer.rdma.nics import MAX_NICS, Nic, Selection
+from tensorferry.transfer.rdma.landing import read_through
+from tensorferry.transfer.rdma.nics import Selection, listed
+from tensorferry.transfer.rdma.rails import Rail, RailMaker, Rails, Requests, key_table, span
+from tensorferry.transfer.rdma.recovery import Recovery
 from tensorferry.transfer.rdma.registry import Keys, Registry, verbs
-from tensorferry.transfer.rdma.source import register_slots, slot_keys
-from tensorferry.transfer.regions import Place, Regions, region_of, region_table
-from tensorferry.transfer.transports.base import PeerRegion, Puller
+from tensorferry.transfer.regions import Place, Regions, region_table
+from tensorferry.transfer.transports.base import PeerRegion, Puller, Transport, Words
 from tensorferry.transfer.transports.tcp import Read
 
-if TYPE_CHECKING:
-    from tensorferry import _verbs
-
-_BUFFER_BYTES = 4 << 20
-_PROBE_BYTES = 16 << 10
-
-
-class _Rail(NamedTuple):
-    number: int  # Among the source's proposals.
-    nic: Nic
-    queues: "_verbs.Rail"
-    remote: Numbers
-    local: Keys
-
-
-def _table(rows: messages.Rows) -> Numbers:
-    return np.array(rows, np.int64).reshape(-1, 3)
-
-
-def _span(address: int, nbytes: int) -> Walk:
-    return Walk(region_table([(address, nbytes)]), [runs(nbytes)])
+_Routes = list[tuple[Rail, Numbers]]  # Each with the source's keys.
 
 
 class ReaderEnd(Puller):
-    """`pool` is where most reads will go. It is registered once, and other memory never."""
+    """It makes its first `rails` on `wire`. Then call either `stay` or `leave`."""
 
-    def __init__(self, regions: list[PeerRegion], pool: Regions, registry: Registry) -> None:
-        self.notes: dict[str, str] = {}
-        self._regions, self._pool, self._registry = regions, pool, registry
+    def __init__(
+        self,
+        wire: Wire,
+        regions: list[PeerRegion],
+        pool: Regions,
+        registry: Registry,
+        selection: Selection,
+        select: Callable[[], Selection],
+    ) -> None:
+        self._regions, self._pool, self._registry, self._select = regions, pool, registry, select
         self._source_table = region_table((region.address, region.nbytes) for region in regions)
-        # Not from the heap: before Linux 5.12, a forked child lacks every page that is registered.
-        self._buffer = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE), np.uint8)
-        self._rails: list[_Rail] = []
-        self._staging_wire: Wire | None = None
-        self._direct = pool.device is not None and gpu.is_wanted()
-        self._flush = self._direct and pool.device is not None and gpu.needs_flush(pool.device)
+        self._flush = pool.device is not None and gpu.is_wanted() and gpu.needs_flush(pool.device)
         self._wakeup = os.eventfd(0)
         weakref.finalize(self, os.close, self._wakeup).atexit = False
+        self._requests, self._closed = Requests(wire), False
+        self._fallback: Puller | None = None
+        maker = RailMaker(pool, registry, regions[-1].address, self._wakeup)
+        self._maker: RailMaker | None = maker
+        self._buffers = maker.buffers
+        self.rails = rails = maker.make(self._requests, selection, [])
+        self._recovery = Recovery()
+        self.stages = rails.source_stages or (pool.device is not None and not rails.is_direct)
 
-    def join(self, wire: Wire, selection: Selection) -> None:
-        """Unavailable unless at least one rail carries a read."""
-        wire.send(messages.Ports([nic.network for nic in selection.nics]))
-        offered = wire.receive(messages.Proposals)
-        self.notes |= selection.unusable | offered.notes
-        terminals: list[messages.Terminal | None] = [None] * len(offered.rails)
-        for number, proposal in enumerate(offered.rails):
-            nic = selection.nics[proposal.reader_port % len(selection.nics)]
-            try:
-                self._rails.append(self._connect(number, nic, proposal))
-                terminals[number] = self._rails[-1].queues.terminal
-            except OSError as error:
-                self.notes[str(nic)] = str(error.strerror)
-        wire.send(messages.Terminals(terminals))
-        wire.receive(messages.Joined)
-        if offered.staged:
-            self._staging_wire = wire.sibling()
-            self._staging_wire.watch_liveness()
-        with ThreadPoolExecutor(MAX_NICS, "tensorferry-probe") as threads:  # A failure takes 4 s.
-            works = list(threads.map(functools.partial(self._probe, offered), self._rails))
-        self._rails = list(itertools.compress(self._rails, works))
-        if not self._rails:
-            raise Unavailable("; ".join(f"{what}: {why}" for what, why in self.notes.items()))
-        if self._direct:
-            self._register_gpu()
-        self.stages = offered.staged or (self._pool.device is not None and not self._direct)
+    def stay(self, fallback: Transport | None, device: int | None) -> None:
+        wire = self._requests.wire
+        self._report()
+        wire.send(messages.Joined(stays=True, has_fallback=bool(fallback)))
+        self._requests = Requests(wire.sibling())
+        try:
+            self._requests.wire.watch_liveness()
+            self._fallback = fallback.attach(wire, self._regions, device) if fallback else None
+        except BaseException:
+            self.close()
+            raise
+
+    def leave(self) -> None:
+        self._requests.wire.send(messages.Joined(stays=False, has_fallback=False))
+
+    def pull_then(
+        self, source: list[Pieces], destination: Place, gate: Gate, words: Words
+    ) -> list[bytearray]:
+        self._recover()
+        try:
+            seen = super().pull_then(source, destination, gate, words)
+        except OSError as error:
+            self._drop_failed()
+            if error.errno != errno.ENETDOWN or self.rails.working or not self._fallback:
+                raise
+            seen = [] if gate.closed else self._fallback.pull_then(source, destination, gate, words)
+        self._drop_failed()
+        self._report()
+        return seen
 
     def pull(self, source: list[Pieces], destination: Place, gate: Gate) -> None:
+        """ENETDOWN if no rail is left."""
+        if not (rails := self.rails.working):
+            raise OSError(errno.ENETDOWN, listed(self.rails.notes))
         walk = Walk(self._source_table, source)
         if not walk.nbytes:
             return
-        if not (self._staging_wire and self._regions[source[0].regions[0]].on_gpu):
-            return self._read_into(walk, [rail.remote for rail in self._rails], destination, gate)
-        self._staging_wire.send(Read(source))
-        position = 0
-        while position < walk.nbytes:
-            window = self._staging_wire.receive(messages.Window)
-            if not window.nbytes or len(window.keys) <= self._rails[-1].number:
-                raise Corrupt("a window is malformed")
-            remote = [_table(window.keys[rail.number]) for rail in self._rails]
-            part = destination.part(position, window.nbytes)
-            self._read_into(_span(window.address, window.nbytes), remote, part, gate)
-            self._staging_wire.send(messages.Taken())
-            position += window.nbytes
+        if self.rails.source_stages and self._regions[source[0].regions[0]].on_gpu:
+            with self._requests.lock:
+                self._pull_windows(source, walk.nbytes, destination, gate)
+        else:
+            self._read_into(walk, [(rail, rail.remote) for rail in rails], destination, gate)
 
     def interrupt(self) -> None:
         os.eventfd_write(self._wakeup, 1)
-        if self._staging_wire:
-            self._staging_wire.interrupt()
+        self._requests.wire.interrupt()
+        if self._fallback:
+            self._fallback.interrupt()
 
     def close(self) -> None:
-        while self._rails:
-            self._rails.pop().queues.close()
-        self._registry, self._pool = Registry(), Regions([])
-        if self._staging_wire:
-            self._staging_wire.close()
+        self._closed = True
+        rails, self.rails = self.rails.working, self.rails._replace(working=[])
+        for rail in rails:
+            rail.queues.close()
+        self._registry, self._pool, self._maker = Registry(), Regions([]), None
+        if self._fallback:
+            self._fallback.close()
+        self._close_requests()
 
-    def _connect(self, number: int, nic: Nic, proposal: messages.Proposal) -> _Rail:
-        registry = self._registry
-        on_host = [region for region in self._pool.all if region.device is None]
-        local = registry.keys(nic, on_host, exposed=False, keep=True)
-        local += registry.keys(nic, [region_of(self._buffer)], exposed=False, keep=False)
-        if self._pool.device is not None:
-            register_slots(registry, nic, self._pool.device, exposed=False)
-        queues = registry.rail(nic, serves=False)
-        queues.connect(proposal.terminal)
-        return _Rail(number, nic, queues, _table(proposal.keys), local)
+    def _close_requests(self) -> None:
+        """An attempt at recovery may be using them. It calls this again as it ends."""
+        if self._closed and self._recovery.running.acquire(False):
+            self._recovery.take_outcome()
+            self._requests.wire.close()
+            self._recovery.running.release()
 
-    def _probe(self, offered: messages.Proposals, rail: _Rail) -> bool:
-        """Two active ports need not reach each other, or not with full packets: so try a read."""
-        there = _span(self._regions[-1].address, _PROBE_BYTES)
-        here = Walk.over([self._buffer[:_PROBE_BYTES]])
+    def _drop_failed(self) -> None:
+        if (rails := self.rails.without_failed()) is not self.rails:
+            self.rails = rails
+            self._recovery.note_failure()
+            log.warning("RDMA from %s: %s", self._requests.wire.peer, listed(rails.notes))
+
+    def _recover(self) -> None:
+        if made := self._recovery.take_outcome():
+            kept = {rail.number for rail in made.working}
+            for rail in self.rails.working:
+                if rail.number not in kept:  # It stood in for a NIC that is back.
+                    rail.queues.close()
+            self.rails = made.without_failed()
+        if self.rails.notes and self._maker:
+            attempt = functools.partial(self._make_rails, self._maker, self.rails.working)
+            self._recovery.start_if_due(attempt, self._close_requests)
+
+    def _make_rails(self, maker: RailMaker, connected: list[Rail]) -> Rails | None:
         try:
-            verbs().read(
-                [(rail.queues, rail.remote, rail.local.table)], there, here, Gate(), self._wakeup
-            )
-        except OSError as error:
-            self.notes[f"{rail.nic} to {offered.rails[rail.number].label}"] = str(error.strerror)
-            return False
-        return True
+            return maker.make(self._requests, self._select(), connected)
+        except (TensorferryError, OSError, RuntimeError, TypeError, ValueError) as error:
+            log.debug("Cannot make rails to %s: %s", self._requests.wire.peer, error)
+            return None
 
-    def _register_gpu(self) -> None:
-        keys = functools.partial(self._registry.keys, exposed=False, keep=True)
-        try:
-            self._rails = [
-                rail._replace(local=rail.local + keys(rail.nic, self._pool.all))
-                for rail in self._rails
-            ]
-        except OSError as error:
-            self._direct = False
-            self.notes["GPUDirect"] = f"{error.strerror}, so GPU memory is staged"
+    def _report(self) -> None:
+        """The source hears of a change before the transfer ends, so that its report is true too."""
+        notes = self.rails.notes
+        outage = None if self.rails.working else listed(notes)
+        if (notes, outage) != (self.notes, self.outage):
+            self.notes, self.outage = notes, outage
+            self._requests.ask(messages.Status(notes, outage), messages.Acknowledged)
 
-    def _read_into(
-        self, source: Walk, remote: list[Numbers], destination: Place, gate: Gate
+    def _pull_windows(
+        self, source: list[Pieces], nbytes: int, destination: Place, gate: Gate
     ) -> None:
+        """Once the rails have failed it takes the remaining windows unread, to stay in step."""
+        wire, position, failure = self._requests.wire, 0, None
+        wire.send(Read(source))
+        while position < nbytes:
+            window = wire.receive(messages.Window)
+            if not window.nbytes:
+                raise Corrupt("a window is malformed")
+            rails = (rail for rail in self.rails.working if rail.number in window.keys)
+            routes = [(rail, key_table(window.keys[rail.number])) for rail in rails]
+            part = destination.part(position, window.nbytes)
+            try:
+                if not failure:
+                    self._read_into(span(window.address, window.nbytes), routes, part, gate)
+            except OSError as error:
+                if error.errno != errno.ENETDOWN:
+                    raise
+                failure = error.args
+            wire.send(messages.Taken())
+            position += window.nbytes
+        if failure:
+            raise OSError(*failure)
+
+    def _read_into(self, source: Walk, routes: _Routes, destination: Place, gate: Gate) -> None:
         def read(
-            there: Walk, here: Walk, keys: Callable[[_Rail], Keys] = lambda r: r.local
+            there: Walk, here: Walk, keys: Callable[[Rail], Keys | None] = lambda r: r.local
         ) -> None:
-            rails = zip(self._rails, remote, strict=True)
-            routes = [(rail.queues, table, keys(rail).table) for rail, table in rails]
-            verbs().read(routes, there, here, gate, self._wakeup)
+            keyed = [(r.queues, remote, own.table) for r, remote in routes if (own := keys(r))]
+            verbs().read(keyed, there, here, gate, self._wakeup)
 
         def into_slot(chunk: Array, position: int) -> None:
-            keys = functools.partial(slot_keys, self._registry, chunk=chunk, exposed=False)
+            keys = functools.partial(self._registry.slot_keys, chunk=chunk, exposed=False)
             read(source.part(position, chunk.nbytes), Walk.over([chunk]), lambda r: keys(r.nic))
 
         walk, device = destination
-        if device is not None and not self._direct:
+        if device is not None and not self.rails.is_direct:
             assert isinstance(gate, DeviceGate)
             staging.upload(device, walk, into_slot, gate)
-        elif device is not None or self._is_registered(walk):
-            read(source, walk)
-            if device is not None and self._flush:
+        elif device is not None:
+            read(source, walk, lambda rail: rail.on_gpu)
+            if self._flush:
                 gpu.flush(device)
+        elif self._is_registered(walk):
+            read(source, walk)
         else:
-            for position in range(0, walk.nbytes, _BUFFER_BYTES):
-                buffer = Walk.over([self._buffer[: walk.nbytes - position]])
-                read(source.part(position, buffer.nbytes), buffer)
-                _native.copy(buffer, walk.part(position, buffer.nbytes), gate)
+            read_through(self._buffers, source, walk, gate, read)
 
     def _is_registered(self, walk: Walk) -> bool:
         """A walk lies either wholly within the pool, or wholly outside it."""

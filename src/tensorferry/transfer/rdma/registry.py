@@ -1,26 +1,23 @@
 """Open NICs, and the memory that is registered with them."""
 
-import errno
 import importlib
-import resource
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tensorferry._native import address_of
+from tensorferry.cuda.lanes import SLOT_BYTES, SLOTS, borrow
 from tensorferry.errors import CudaError, Unavailable
+from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Numbers
-from tensorferry.transfer.rdma import gpu
+from tensorferry.transfer.rdma import gpu, memlock
 from tensorferry.transfer.rdma.nics import Nic
 from tensorferry.transfer.regions import Region
 
 if TYPE_CHECKING:
     from tensorferry import _verbs
-
-_CAP_IPC_LOCK = 14
-RAISE_LIMIT = "raise it with ulimit -l unlimited, or give a container --ulimit memlock=-1"
 
 
 def verbs() -> Any:
@@ -31,13 +28,6 @@ def verbs() -> Any:
             f"the verbs module is missing ({error}); install libibverbs-dev and ibverbs-providers "
             "(or rdma-core-devel), and then tensorferry again"
         ) from None
-
-
-def lock_limit() -> int | None:
-    """How many bytes this process may register, or None for any number."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    rights = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    return None if limit < 0 or int(rights, 16) >> _CAP_IPC_LOCK & 1 else limit
 
 
 class Keys(NamedTuple):
@@ -73,7 +63,15 @@ class Registry:
         self._kept: dict[tuple[str, int, int, bool], tuple[_verbs.Registration, Region]] = {}
 
     def rail(self, nic: Nic, *, serves: bool) -> "_verbs.Rail":
-        rail: _verbs.Rail = verbs().Rail(self._device(nic), nic.port, nic.gid_index, serves)
+        """Get its keys afterwards: a device that was reset is opened again, and has new ones."""
+        with self._lock:
+            if (device := self._devices.get(nic.name)) and not device.is_alive():
+                del self._devices[nic.name]
+                self._kept = {
+                    name: kept for name, kept in self._kept.items() if name[0] != nic.name
+                }
+            device = self._device(nic)
+        rail: _verbs.Rail = verbs().Rail(device, nic.port, nic.gid_index, nic.pkey_index, serves)
         return rail
 
     def keys(self, nic: Nic, regions: Iterable[Region], *, exposed: bool, keep: bool) -> Keys:
@@ -88,6 +86,17 @@ class Registry:
         rows = [(region.address, region.nbytes, found.key) for found, region in held]
         return Keys(np.array(rows, np.int64).reshape(-1, 3), held)
 
+    def slot_keys(self, nic: Nic, chunk: Array, *, exposed: bool) -> Keys:
+        """For the whole staging slot that starts with the chunk. Slots are few, and are kept."""
+        slot = Region(address_of(chunk), SLOT_BYTES, None, chunk)
+        return self.keys(nic, [slot], exposed=exposed, keep=True)
+
+    def register_slots(self, nic: Nic, device: int, *, exposed: bool) -> None:
+        """If they do not fit in locked memory, find that out before the rail is in use."""
+        with borrow(device) as lane:
+            for number in range(SLOTS):
+                self.slot_keys(nic, lane.slot(number), exposed=exposed)
+
     def _device(self, nic: Nic) -> "_verbs.Device":
         with self._lock:
             if nic.name not in self._devices:
@@ -96,29 +105,24 @@ class Registry:
 
     def _register(self, nic: Nic, region: Region, exposed: bool) -> "_verbs.Registration":
         make: type[_verbs.Registration] = verbs().Registration
-        device = self._device(nic)
+        device, relaxed = self._device(nic), nic.relaxed_ordering
         if region.device is None:
-            try:
-                return make(device, region.address, region.nbytes, exposed, False, -1)
-            except OSError as error:
-                if (
-                    error.errno in (errno.ENOMEM, errno.EPERM)
-                    and (limit := lock_limit()) is not None
-                ):
-                    error.strerror = f"the locked-memory limit is {limit:,} bytes; {RAISE_LIMIT}"
-                raise
+            return make(device, region.address, region.nbytes, exposed, False, -1, relaxed)
         # NVIDIA recommends DMA-BUF, which needs no module beside the driver's own.
         reason = "the GPU or its driver lacks it"
         try:
             if gpu.has_dmabuf(region.device):
                 with gpu.dmabuf(region.device, region.address, region.nbytes) as (start, size, fd):
-                    return make(device, start, size, exposed, True, fd)
+                    return make(device, start, size, exposed, True, fd, relaxed)
         except CudaError as error:
             reason = str(error).rstrip(".")
         except OSError as error:
             reason = str(error.strerror)
         try:
-            return make(device, region.address, region.nbytes, exposed, True, -1)
+            return make(device, region.address, region.nbytes, exposed, True, -1, relaxed)
         except OSError as error:
             error.strerror = f"DMA-BUF: {reason}; nvidia-peermem: {error.strerror}"
             raise
+
+
+RAISE_LIMIT, lock_limit = memlock.RAISE_LIMIT, memlock.limit  # For `doctor`.
