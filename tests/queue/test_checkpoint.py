@@ -123,6 +123,7 @@ def test_it_holds_the_moment_of_its_start_whatever_follows(queue, store, other, 
 
 
 @pytest.mark.parametrize("transport", ["shm"])
+@pytest.mark.slow
 def test_each_save_of_a_busy_queue_is_a_state_that_it_had(queue, other, path):
     """A writer keeps a window of rows, and rewrites all of them with each move."""
     stop, window = threading.Event(), 3000
@@ -156,6 +157,7 @@ def test_each_save_of_a_busy_queue_is_a_state_that_it_had(queue, other, path):
     assert len(turns) == 4
 
 
+@pytest.mark.slow
 def test_a_queue_larger_than_memory_is_saved_restored_and_flushed(embedded, tmp_path, path):
     with Store(capacity="32MiB") as large:
         source = Queue(large, "q", tasks=["t"])

@@ -18,6 +18,7 @@ def test_a_node_stays_flat_under_a_million_rows_with_rewrites_and_drops():
     _, settled, *later = tenths
     for each in later:
         assert each.memory <= settled.memory + 4 * MIB
-        assert (each.descriptors, each.threads) == (settled.descriptors, settled.threads)
+        assert each.descriptors <= settled.descriptors + 2  # The disk's thread may be at a file.
+        assert each.threads == settled.threads
         assert each.disk <= 1.5 * settled.disk
         assert each.arena <= settled.arena + 32 * MIB

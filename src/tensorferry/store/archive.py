@@ -3,7 +3,7 @@
 import contextlib
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, BinaryIO, TypeVar
 
 import msgspec
@@ -84,12 +84,14 @@ class ArchiveWriter:
         # Not with the caller's own error: one from a socket would be taken for the file's.
         self._draft.__exit__(GeneratorExit, GeneratorExit(), None)
 
-    def _append(self, header: bytes, values: Iterable[Any]) -> None:
+    def _append(self, header: bytes, values: Sequence[Any]) -> None:
         prefix = _PREFIX.pack(len(header), xxhash.xxh3_64_intdigest(header, self._end))
         parts: list[Any] = [prefix, header, *values]
         nbytes = sum(memoryview(part).nbytes for part in parts)
         with self._draft:  # It adds the path to an error.
             _native.write_file(self._file, self._end, _native.Walk.over(parts))
+            if values:  # This starts their way to the disk, for which the commit would else wait.
+                os.posix_fadvise(self._file, self._end, nbytes, os.POSIX_FADV_DONTNEED)
             self._draft = self._draft.pop_all()
         self._end += nbytes
 
