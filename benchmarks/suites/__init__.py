@@ -17,6 +17,7 @@ SUITES = {
     "scale": ("scale:scale", 9),
     "cluster": ("cluster:usual", 15),
     "cluster-10x": ("cluster:tenfold", 3),
+    "copies": ("copies:usual", 3),
     "directory": ("cluster:directory", 3),
     "queue": ("queue:usual", 12),
     "queue-10x": ("queue:tenfold", 3),

@@ -119,12 +119,12 @@ class Directory(Contender):
     in_harness = True
 
     def __init__(self, cluster, size, calls):
-        super().__init__("set", "first get", "later get", "delete")
+        super().__init__("set", "first get", "later get", "delete", "set with copies")
         self.cluster, self.size, self.calls = cluster, size, calls
         self.numbers, self.added = itertools.count(), {}
 
     def prepare(self, job):
-        if job == "set":
+        if job.startswith("set"):
             keys = (f"{number:048}" for number in self.numbers)
             self.batches = [list(itertools.islice(keys, self.size)) for _ in range(self.calls)]
 
@@ -132,6 +132,7 @@ class Directory(Contender):
         near, far = self.cluster.stores
         writes = {
             "set": lambda keys: far.mset(keys, keys),
+            "set with copies": lambda keys: far.mset(keys, keys, copies=2),
             "delete": lambda keys: far.delete(*keys),
         }
         before = self._used()
@@ -148,7 +149,7 @@ class Directory(Contender):
         if job.endswith("get"):
             check(self.got == self.batches)
         else:
-            check((self.batches[-1][-1] in self.cluster.stores[1]) == (job == "set"))
+            check((self.batches[-1][-1] in self.cluster.stores[1]) == job.startswith("set"))
 
 
 def directory(rounds):
@@ -156,7 +157,7 @@ def directory(rounds):
         for name, size, calls in (("1 key a call", 1, 500), ("256 keys a call", 256, 40)):
             contender = Directory(cluster, size, calls)
             yield from interleave(name, 1, {"tensorferry": contender}, rounds)
-    for job in ("set", "first get"):
+    for job in ("set", "first get", "set with copies"):
         yield Measurement(
             "directory's memory", job, "tensorferry", memory=round(contender.added[job])
         )

@@ -100,6 +100,12 @@ def path_variable(name: str) -> str | None:
     return None if is_blank(value) else os.path.abspath(path(name, value))
 
 
+def size_variable(name: str, default: int) -> int:
+    """The size in an environment variable, or `default` if that is unset or blank."""
+    text = os.environ.get(name)
+    return default if is_blank(text) else integer(name, size(name, text), 1)
+
+
 def integer_variable(name: str, default: int, low: int, high: int) -> int:
     """The integer in an environment variable, or `default` if that is unset or blank."""
     text = os.environ.get(name, "").strip() or str(default)

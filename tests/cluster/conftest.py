@@ -9,8 +9,7 @@ from tests.hosts import NEW_HOST
 from tests.support import can_run, eventually
 
 
-@pytest.fixture(scope="package")
-def shared():
+def require_hosts():
     lacks = None
     if not SERVER:
         lacks = "needs valkey-server or redis-server: run tools/install-directory"
@@ -20,6 +19,11 @@ def shared():
         lacks = "needs nftables, to make partitions: run tools/install-directory"
     if lacks:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(lacks)
+
+
+@pytest.fixture(scope="package")
+def shared():
+    require_hosts()
     with contextlib.closing(Cluster()) as cluster:
         yield cluster
 

@@ -5,6 +5,7 @@ A test reaches each of them by a socket file, which is to say as a process of th
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -16,10 +17,13 @@ import valkey
 
 from tensorferry import Store, TensorferryError
 from tests.hosts import switched
-from tests.support import eventually
+from tests.support import ROOT, eventually
 
 SERVER = shutil.which("valkey-server") or shutil.which("redis-server")
 PASSWORD = "open-sesame"
+# The nodes' user has just the rights that the docs give it.
+_ACL = re.search(r"ACL SETUSER ([^`]*)", (ROOT / "docs/cluster.md").read_text())[1]
+USER = _ACL.replace("PASSWORD", PASSWORD).split()
 
 
 class Process:
@@ -33,18 +37,22 @@ class Process:
 
 
 class Directory(Process):
-    def __init__(self, host, folder):
-        self.host, self.folder = host, folder
-        self.url = f"valkey://:{PASSWORD}@{host.address}:6379"
+    def __init__(self, host, folder, port=6379):
+        self.host, self.folder, self.port = host, folder, port
+        self.url = f"valkey://{USER[0]}:{PASSWORD}@{host.address}:{port}"
+        self._socket = f"{folder}/directory{port}"
         self.client = valkey.Valkey(
-            unix_socket_path=f"{folder}/directory", password=PASSWORD, socket_timeout=30
+            unix_socket_path=self._socket, password=PASSWORD, socket_timeout=30
         )
 
-    def start(self):
+    def start(self, *more):
         """It is empty, unless a test has asked for a snapshot."""
-        options = ["--bind", self.host.address, "--unixsocket", f"{self.folder}/directory"]
-        options += ["--dir", self.folder, "--save", "", "--requirepass", PASSWORD]
-        command = [*self.host.enter, SERVER, *options]
+        self.run("--dir", self.folder, "--save", "", "--user", *USER, *more)
+
+    def run(self, *first):
+        options = ["--bind", self.host.address, "--port", str(self.port)]
+        options += ["--unixsocket", self._socket, "--requirepass", PASSWORD]
+        command = [*self.host.enter, SERVER, *first, *options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
         def answers():
@@ -95,11 +103,11 @@ class Node(Process):
 class Cluster:
     """The first two nodes have a disk tier, unless `disks` says otherwise."""
 
-    def __init__(self, count=3, capacity="32MiB", disks=2):
+    def __init__(self, count=3, capacity="32MiB", disks=2, directory=Directory):
         with contextlib.ExitStack() as stack:
             self.folder = stack.enter_context(tempfile.TemporaryDirectory())
             switch, hosts = stack.enter_context(switched(count))
-            self.directory = Directory(switch, self.folder)
+            self.directory = directory(switch, self.folder)
             self.nodes = [
                 Node(host, self.folder, self.directory.url, capacity, n < disks)
                 for n, host in enumerate(hosts)

@@ -5,13 +5,13 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
 import pytest
 from msgspec import msgpack
 from valkey import Valkey
 
 from tensorferry import Missing, Store, Unavailable
+from tensorferry.node.cluster.directory import script as directory_script
 from tests.cluster.rig import PASSWORD, soon
 from tests.support import ROOT, eventually
 
@@ -140,7 +140,7 @@ def test_a_delete_that_is_heard_just_before_the_directory_dies_holds(cluster):
 @pytest.mark.parametrize("step", [("hold", []), ("held", "0")], ids=["hold", "held"])
 def test_a_node_is_awaited_for_as_long_as_it_goes_on_announcing(cluster, closing, step):
     """It plays two nodes, in a database of their own, and watches the wait's time limit."""
-    script = files("tensorferry.node.cluster").joinpath("directory.lua").read_bytes()
+    script = directory_script()
     path, awaited = f"{cluster.folder}/directory", "tensorferry:1:awaited"
     server = closing(Valkey(unix_socket_path=path, password=PASSWORD, db=9, socket_timeout=30))
     quick, slow = "a" * 16, "b" * 16

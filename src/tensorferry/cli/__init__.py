@@ -5,7 +5,9 @@ import sys
 
 from tensorferry.errors import TensorferryError
 
+_COMMANDS: tuple[str, ...]
 _COMMANDS = "demo", "bench", "doctor", "inspect", "serve", "ls", "get", "rm", "clear", "top"
+_COMMANDS += ("drain", "forget")
 
 
 def main() -> None:

@@ -73,13 +73,19 @@ def cluster_lines(cluster: dict[str, Any]) -> list[str]:
     return [
         f"cluster {printable(cluster['directory'])}: {sum(n['alive'] for n in nodes)} of "
         f"{len(nodes)} nodes are up; this one has fetched {decimal(cluster['fetched_bytes'])}",
+        f"copies  {cluster['short']:,} values are short of them; this node has made up "
+        f"{decimal(cluster['repaired_bytes'])}",
         f"{'state':>8}{'keys':>12}{'used':>12}{'capacity':>12}  node",
         *(
-            f"{'up' if n['alive'] else 'down':>8}{n['keys']:>12,}{decimal(n['used']):>12}"
+            f"{_state(n):>8}{n['keys']:>12,}{decimal(n['used']):>12}"
             f"{decimal(n['capacity']):>12}  {printable(n['address'])}"
             for n in nodes
         ),
     ]
+
+
+def _state(node: dict[str, Any]) -> str:
+    return "down" if not node["alive"] else "draining" if node["draining"] else "up"
 
 
 def _queue_lines(name: str, queue: dict[str, Any]) -> list[str]:

@@ -41,6 +41,7 @@ class Arena:
     def __init__(self, capacity: int, client_pins: Callable[[], list[int]]) -> None:
         self.capacity = capacity
         self.backed = 0
+        self.copies: dict[str, int] = {}  # How many nodes are to keep a key, where that is not 1.
         self.growth_error = ""  # Why the arena last failed to grow towards its capacity.
         self.data = Sparse(capacity, peers_write=True)
         self.index_memory = Sparse(INDEX_BYTES, peers_write=False)

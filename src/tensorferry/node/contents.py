@@ -123,6 +123,7 @@ class Contents:
 
     def was_set(self, keys: list[str], expires: int, cache: bool) -> None:
         """Follows their publishing, before the lock is released."""
+        self._forget_copies(keys)
         if not cache:
             self._blocks.forget(keys)
         if self.tier:
@@ -137,16 +138,25 @@ class Contents:
         versions: list[int],
         expiries: list[int],
         cache: bool,
-    ) -> None:
-        """With the versions that a cluster's directory gave. One of 0 discards its value."""
+        copies: list[int],
+    ) -> list[str]:
+        """With the versions that a cluster's directory gave. Returns the keys that it published.
+
+        It discards a value whose version is 0, or is no newer than the one here. A value that is
+        to be kept does replace an evictable copy of itself.
+        """
+        versions = [
+            0 if here and (here.version, not here.cache) >= (version, not cache) else version
+            for version, here in zip(versions, self.look_up(keys), strict=True)
+        ]
         self.arena.prepare(reservation)
         self.arena.index.publish_each(reservation, versions, expiries, cache)
-        if not cache:
-            self._blocks.forget(itertools.compress(keys, versions))
-        if self.tier:
-            self.tier.was_set(itertools.compress(keys, versions), cache)
-        if (soonest := min(filter(None, expiries), default=_NEVER)) < self._next_expiry:
-            self._sweep_at(soonest)
+        published = list(itertools.compress(keys, versions))
+        self.was_set(published, min(filter(None, expiries), default=0), cache)
+        if max(copies, default=1) > 1:
+            counts = itertools.compress(zip(keys, copies, strict=True), versions)
+            self.arena.copies |= {key: count for key, count in counts if count > 1}
+        return published
 
     def remove(self, keys: list[str]) -> None:
         self.arena.index.remove(keys)
@@ -154,6 +164,7 @@ class Contents:
 
     def was_removed(self, keys: list[str]) -> None:
         """Follows their removal from the index, before the lock is released."""
+        self._forget_copies(keys)
         self._blocks.forget(keys)
         if self.tier:
             self.tier.was_removed(keys)
@@ -171,6 +182,10 @@ class Contents:
             "disk_used": self.tier.disk.used if self.tier else 0,
             "evictions": self.evictions + (self.tier.evictions if self.tier else 0),
         }
+
+    def _forget_copies(self, keys: list[str]) -> None:
+        for key in keys if self.arena.copies else ():
+            self.arena.copies.pop(key, None)
 
     def _evict(self, nbytes: int) -> bool:
         """Some cache values, and no more than it takes to free `nbytes`. False if none can go."""

@@ -26,12 +26,15 @@ from tensorferry.node.calls import Calls
 from tensorferry.node.cluster.directory import Server
 from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.inventory import Inventory
+from tensorferry.node.cluster.maintenance import MaintenanceService
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.outbox import Outbox
 from tensorferry.node.cluster.quick_reads import QuickReads
 from tensorferry.node.cluster.reads import Reads
+from tensorferry.node.cluster.repairs import Repairs
 from tensorferry.node.cluster.replaced import ReplacedValues
 from tensorferry.node.cluster.service import ClusterStoreService
+from tensorferry.node.cluster.staging import StagingService
 from tensorferry.node.cluster.stats import ClusterStatsService
 from tensorferry.node.cluster.watchers import Watchers
 from tensorferry.node.contents import Contents
@@ -46,7 +49,7 @@ from tensorferry.node.queues.journal import Journal
 from tensorferry.node.queues.service import QueueService
 from tensorferry.node.queues.state import QueueState
 from tensorferry.node.queues.waiting import WaitingCalls
-from tensorferry.node.router import Router
+from tensorferry.node.router import Router, Service
 from tensorferry.node.service import StoreService
 from tensorferry.node.stats import StatsService
 from tensorferry.node.tier import Tier
@@ -90,6 +93,7 @@ def assemble(
     if tier and journal:
         contents.remove(journal.restore(tier.stored))
 
+    others: list[Service] = []
     store: StoreService
     queue_service: QueueService
     stats: StatsService | ClusterStatsService
@@ -107,7 +111,12 @@ def assemble(
             reactor, calls, contents, queues, waiting, Router(calls, [store]), member
         )
         local_stats = StatsService(contents, pins, lender, store, queues, channels)
-        stats = ClusterStatsService(calls, local_stats, member, fetcher)
+        repairs = Repairs(reactor, calls, contents, member, outbox)
+        stats = ClusterStatsService(calls, local_stats, member, fetcher, repairs)
+        others += (
+            StagingService(reactor, calls, contents, member),
+            MaintenanceService(calls, contents, member),
+        )
     else:
         member = None
         store = NativeStoreService(reactor, calls, contents, lender)
@@ -116,7 +125,7 @@ def assemble(
         )
         stats = StatsService(contents, pins, lender, store, queues, channels)
 
-    router = Router(calls, [store, queue_service, stats])
+    router = Router(calls, [store, queue_service, stats, *others])
     gateway = Gateway(
         reactor, arena, pins, calls, router, channels, has_disk=bool(disk), clustered=bool(cluster)
     )

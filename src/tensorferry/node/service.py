@@ -5,7 +5,7 @@ A new call has its request in store/protocol.py, its steps in store/calls.py, an
 """
 
 from tensorferry import _native
-from tensorferry.errors import Aborted, Corrupt, Missing
+from tensorferry.errors import Aborted, Corrupt, Missing, Unavailable
 from tensorferry.net.reactor import Reactor
 from tensorferry.node.calls import Calls
 from tensorferry.node.contents import Contents
@@ -78,6 +78,9 @@ class StoreService(Service):
         keys: list[str],
         sizes: list[int],
     ) -> None:
+        if request.copies > 1:
+            self._arena.index.discard(reservation)
+            raise Unavailable(f"{request.copies} copies need a cluster, and this node is in none.")
         self._contents.publish(reservation, keys, request.ttl, request.cache)
         self._written(call, sizes)  # Now, so that the client need not wait for the rest.
         self._wake(keys)

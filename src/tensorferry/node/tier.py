@@ -45,6 +45,8 @@ class Tier:
         for order, entry in enumerate(disk.found):  # They count as used in the order of writing.
             version = disk.version(entry) or arena.new_versions(1)
             self._locations.add(entry.key, Stored.of(entry, version), last_use=order)
+            if entry.copies > 1 and disk.node:
+                arena.copies[entry.key] = entry.copies
         disk.found.clear()
         self.stored = self._locations.stored
         self.was_used = self._locations.was_used
@@ -62,6 +64,11 @@ class Tier:
     @property
     def count(self) -> int:
         return len(self.stored) + len(self._locations.unsaved)
+
+    @property
+    def plain_cost(self) -> int:
+        """About what the plain values would take on disk, were all of them written."""
+        return self.disk.used - self._locations.cache_cost + self._arena.plain_bytes
 
     def was_set(self, keys: Iterable[str], cache: bool) -> None:
         self._locations.was_set(keys, cache)

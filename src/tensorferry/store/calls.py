@@ -14,7 +14,7 @@ from tensorferry.errors import Missing
 from tensorferry.store import protocol
 from tensorferry.store.destinations import Destinations
 from tensorferry.store.placement import write
-from tensorferry.store.protocol import check_key, check_keys
+from tensorferry.store.protocol import check_copies, check_key, check_keys
 from tensorferry.store.requests import next_id, release_after
 from tensorferry.store.session import Session
 from tensorferry.store.steps import MAY_WAIT, Copy, Steps, Stream
@@ -36,13 +36,16 @@ def mset(
     *,
     ttl: float | None = None,
     cache: bool = False,
+    copies: int = 1,
     stream: object = None,
 ) -> Steps[None]:
     """Store all of the values at once, or none. With `cache`, they may be evicted to make room."""
     keys, ttl, values = check_keys(keys), seconds("ttl", ttl), list(values)
     if len(values) != len(keys):
         raise ValueError(f"There are {len(keys)} keys, but {len(values)} values.")
-    return write(session, keys, encode_all(values), ttl, bool(cache), stream)
+    return write(
+        session, keys, encode_all(values), ttl, bool(cache), stream, check_copies(copies, cache)
+    )
 
 
 def set(
@@ -52,14 +55,24 @@ def set(
     *,
     ttl: float | None = None,
     cache: bool = False,
+    copies: int = 1,
     stream: object = None,
 ) -> Steps[None]:
     """Store a value, in place of any earlier one. With `cache`, it may be evicted to make room.
 
+    In a cluster, it returns once `copies` nodes hold the value.
     GPU tensors are read after the work queued on `stream`, or on their framework's current one.
     """
     ttl = None if ttl is None else seconds("ttl", ttl)
-    return write(session, [check_key(key)], [encode(value)], ttl, bool(cache), stream)
+    return write(
+        session,
+        [check_key(key)],
+        [encode(value)],
+        ttl,
+        bool(cache),
+        stream,
+        check_copies(copies, cache),
+    )
 
 
 def mget(

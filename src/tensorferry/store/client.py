@@ -162,6 +162,7 @@ class Store(Closing):
         *,
         ttl: float | None = None,
         cache: bool = False,
+        copies: int = 1,
         framework: str = "numpy",
     ) -> Iterator[list[Any]]:
         """Uninitialised tensors, one for each (shape, dtype), to fill in place.
@@ -169,7 +170,7 @@ class Store(Closing):
         Leaving the block commits them all; an exception discards them. Writes after that never
         reach the store.
         """
-        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework), False
+        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework, copies), False
         session = self._own.get()
         tensors = [run(session, in_place.begin(session))]
         try:
@@ -223,10 +224,11 @@ class AsyncStore:
         *,
         ttl: float | None = None,
         cache: bool = False,
+        copies: int = 1,
         framework: str = "numpy",
     ) -> AsyncIterator[list[Any]]:
         """As `Store.mcreate`, with `async with`."""
-        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework), False
+        in_place, commit = InPlaceWrite(keys, specs, ttl, cache, framework, copies), False
         session = await self._own.get_async()
         tensors = [await run_async(session, in_place.begin(session))]
         try:

@@ -31,11 +31,12 @@ class InPlaceWrite:
         ttl: float | None,
         cache: bool,
         framework: str,
+        copies: int,
     ) -> None:
         self._keys = protocol.check_keys(keys)
         if len(self._keys) > protocol.MAX_CREATED:
             raise ValueError(f"mcreate takes at most {protocol.MAX_CREATED:,} keys at once.")
-        self._ttl, self._cache = seconds("ttl", ttl), bool(cache)
+        self._options = seconds("ttl", ttl), bool(cache), protocol.check_copies(copies, cache)
         self._convert = converter(framework)
         if framework == "jax":
             raise ValueError("JAX arrays cannot be filled in place. Use another framework.")
@@ -54,7 +55,7 @@ class InPlaceWrite:
             raise ValueError("The tensors' sizes overflow.")
 
     def begin(self, session: Session) -> Steps[list[Any]]:
-        placement = Placement(session.arena_map, self._keys, self._sizes, self._ttl, self._cache)
+        placement = Placement(session.arena_map, self._keys, self._sizes, *self._options)
         self._placement = placement
         yield from placement.reserve()
         try:

@@ -36,9 +36,10 @@ class Placement:
         sizes: list[int],
         ttl: float | None,
         cache: bool,
+        copies: int = 1,
     ) -> None:
         self._arena_map, self._keys, self._sizes = arena_map, keys, sizes
-        self._ttl, self._cache = ttl, cache
+        self._options = ttl, cache, copies
         self._id = next_id()
         self._offsets: list[int] = []  # In the arena.
         self._unsent: list[Encoded] = []
@@ -102,13 +103,13 @@ class Placement:
         number, keys, sizes = self._id, self._keys, self._sizes
         values, self._unsent = self._unsent, []
         if not self._arena_map and sum(sizes) <= protocol.INLINE_BYTES:
-            return (yield from _put(keys, values, self._ttl, self._cache))
+            return (yield from _put(keys, values, *self._options))
         try:
             self._seal_drafts()
             if not self._arena_map:
                 yield protocol.Reserve(number, keys, sizes)
                 yield Stream(lambda streams: streams.upload(number, _walk(values)))
-            yield protocol.Commit(number, self._ttl, self._cache)
+            yield protocol.Commit(number, *self._options)
         except BaseException as error:
             yield from release_after(error, number)
             raise
@@ -136,6 +137,7 @@ def write(
     ttl: float | None,
     cache: bool,
     stream: object = None,
+    copies: int = 1,
 ) -> Steps[None]:
     """Store encoded values. GPU tensors are read after the work queued on `stream` by now."""
     nbytes = 0
@@ -143,19 +145,23 @@ def write(
         nbytes += value.nbytes
     is_small, on_gpu = nbytes <= protocol.INLINE_BYTES, gpu.has_tensors(values)
     if is_small and not on_gpu:
-        return _put(keys, values, ttl, cache)
+        return _put(keys, values, ttl, cache, copies)
     arena_map = None if is_small else session.arena_map
-    placement = Placement(arena_map, keys, [value.nbytes for value in values], ttl, cache)
+    placement = Placement(arena_map, keys, [value.nbytes for value in values], ttl, cache, copies)
     if on_gpu:
         after = gpu.marks(values, stream)
         return placement.write(lambda: gpu.download(values, placement.buffers(), after), MAY_WAIT)
     return placement.write(lambda: placement.copy_in(values), nbytes if arena_map else 0)
 
 
-def _put(keys: list[str], values: list[Encoded], ttl: float | None, cache: bool) -> Steps[None]:
+def _put(
+    keys: list[str], values: list[Encoded], ttl: float | None, cache: bool, copies: int
+) -> Steps[None]:
     number = next_id()
     try:
-        yield protocol.Put(number, keys, [_native.join(v.parts) for v in values], ttl, cache)
+        yield protocol.Put(
+            number, keys, [_native.join(v.parts) for v in values], ttl, cache, copies
+        )
     except BaseException as error:
         yield from release_after(error, number)  # It may be waiting for room.
         raise

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tensorferry.arguments import size
+from tensorferry.arguments import integer, size
 from tensorferry.errors import TensorferryError
 from tensorferry.net.connection import Request as Request
 from tensorferry.net.streams import MAX_STREAMS
@@ -16,6 +16,7 @@ from tensorferry.net.wire import Message, Refusal
 
 MAX_KEY_BYTES = 4096
 MAX_BATCH = 1 << 18
+MAX_COPIES = 8
 MAX_CREATED = 8192  # Each tensor of an `mcreate` takes two of a process's 65,530 mappings.
 MAX_BATCH_KEY_BYTES = 16 << 20
 WEIGHTS_PREFIX = ".weights/"  # A cluster lists the keys under it with no scan.
@@ -33,6 +34,7 @@ _TEXT = (str, bytes)
 _Key = Annotated[str, msgspec.Meta(max_length=MAX_KEY_BYTES)]
 _Keys = Annotated[list[_Key], msgspec.Meta(max_length=MAX_BATCH)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)] | None
+_Copies = Annotated[int, msgspec.Meta(ge=1, le=MAX_COPIES)]
 _Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 # What a client does with a chain. Until it has "saved" it, an absent block may be on its way.
@@ -61,6 +63,12 @@ def check_keys(keys: Sequence[str]) -> list[str]:
     if total > MAX_BATCH_KEY_BYTES:
         raise ValueError(f"A batch's keys have at most {MAX_BATCH_KEY_BYTES >> 20} MiB in all.")
     return keys
+
+
+def check_copies(copies: int, cache: bool) -> int:
+    if (copies := integer("copies", copies, 1, MAX_COPIES)) > 1 and cache:
+        raise ValueError("A cache value may be evicted, so it cannot have copies.")
+    return copies
 
 
 def check_sizes(
@@ -109,11 +117,12 @@ class Ready(Message, frozen=True):
     hold: int
 
 
-class Put(Request, frozen=True):
+class Put(Request, frozen=True, omit_defaults=True):
     keys: _Keys
     values: list[bytes]
     ttl: Seconds
     cache: bool
+    copies: _Copies = 1  # Native code leaves a request that has this to Python.
 
 
 class Reserve(Request, frozen=True):
@@ -130,6 +139,7 @@ class Upload(Request, frozen=True):
 class Commit(Request, frozen=True):
     ttl: Seconds
     cache: bool
+    copies: _Copies = 1
 
 
 class Get(Request, frozen=True):
@@ -159,6 +169,43 @@ class Peek(Request, frozen=True):
     """As Borrow, at any version, if the value is in memory and can come in the answer."""
 
     key: _Key
+
+
+class Stage(Request, frozen=True):
+    """From the node of a write with copies: take its bytes, from `data` or that node's memory.
+
+    Answered by this node's epoch.
+    """
+
+    name: _Key
+    node: _Key
+    address: _Key
+    epoch: _Key
+    keys: _Keys
+    sizes: list[_Size]
+    offsets: list[_Offset]
+    data: bytes
+    expires: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+    copies: _Copies
+
+
+class Install(Request, frozen=True):
+    """Publish what was staged, with versions from `first`. With 0, discard it."""
+
+    name: _Key
+    first: _Offset
+
+
+class Drain(Request, frozen=True):
+    """Answered by how many plain values the node still keeps, their bytes, and its queues."""
+
+    is_on: bool
+
+
+class Forget(Request, frozen=True):
+    """Answered by the ids of the dead nodes that had this id or address."""
+
+    node: _Key
 
 
 class Excerpt(Request, frozen=True):

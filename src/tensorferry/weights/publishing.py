@@ -128,7 +128,7 @@ class Publication:
         )
         packs = {f"{prefix}{pack.group}.{pack.number}": pack for pack in packer.packs(list(groups))}
         try:
-            run_on(self._store, _store_part, packer, packs, records)
+            run_on(self._store, _store_part, packer, packs, records, self._versions.copies)
         except StoreFull:
             self._versions.delete(list(packs))
             raise
@@ -162,25 +162,35 @@ def _digests(layout: Layout) -> list[str]:
 
 
 def _store_part(
-    session: Session, packer: Packer, packs: dict[str, Pack], records: dict[str, object]
+    session: Session,
+    packer: Packer,
+    packs: dict[str, Pack],
+    records: dict[str, object],
+    copies: int,
 ) -> Steps[None]:
     """At once, on the node's host. From another, in batches, since each is first put together."""
     batch: dict[str, Pack] = {}
     nbytes = 0
     for key, pack in packs.items():
         if nbytes >= _UPLOAD_BYTES and not session.arena_map:
-            yield from _place(session, packer, batch, {})
+            yield from _place(session, packer, batch, {}, copies)
             batch, nbytes = {}, 0
         batch[key], nbytes = pack, nbytes + packer.size(pack)
-    yield from _place(session, packer, batch, records)
+    yield from _place(session, packer, batch, records, copies)
 
 
 def _place(
-    session: Session, packer: Packer, packs: dict[str, Pack], records: dict[str, object]
+    session: Session,
+    packer: Packer,
+    packs: dict[str, Pack],
+    records: dict[str, object],
+    copies: int,
 ) -> Steps[None]:
     values = [_native.join(encode(value).parts) for value in records.values()]
     sizes = [*map(packer.size, packs.values()), *map(len, values)]
-    placement = Placement(session.arena_map, check_keys([*packs, *records]), sizes, None, False)
+    placement = Placement(
+        session.arena_map, check_keys([*packs, *records]), sizes, None, False, copies
+    )
 
     def fill() -> None:
         buffers = placement.buffers()

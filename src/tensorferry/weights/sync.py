@@ -12,6 +12,7 @@ from tensorferry.files.weights import Weights
 from tensorferry.limits import naming_limits
 from tensorferry.store.client import Store
 from tensorferry.store.locks import Locks
+from tensorferry.store.protocol import check_copies
 from tensorferry.tensors.frameworks import converter
 from tensorferry.weights.packing import Packer, cast_to
 from tensorferry.weights.publishing import Publication
@@ -27,7 +28,7 @@ _LOOK_SECONDS = 5  # A waiter lists again this often, in case its signal has com
 class WeightSync:
     """Versions of a model's weights in a store, of which the newest `keep` remain. Thread-safe."""
 
-    def __init__(self, store: Store, name: str, keep: int = 2) -> None:
+    def __init__(self, store: Store, name: str, keep: int = 2, *, copies: int = 1) -> None:
         if not isinstance(store, Store):
             raise TypeError(f"store must be a Store, not a {type(store).__name__}.")
         if not isinstance(name, str):
@@ -36,7 +37,7 @@ class WeightSync:
             raise ValueError(f"name must have 1 to {MAX_NAME_BYTES} bytes, unlike {name[:40]!r}.")
         self.name = str.__str__(name)
         self._keep = integer("keep", keep, 1)
-        self._store, self._versions = store, Versions(store, self.name)
+        self._store, self._versions = store, Versions(store, self.name, check_copies(copies, False))
 
     @naming_limits
     def publish(
@@ -115,7 +116,9 @@ class WeightSync:
         self._versions.delete(self._versions.under(self._versions.keys.signals))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(WeightSync, self._store, self.name, self._keep), ()
+        return functools.partial(
+            WeightSync, self._store, self.name, self._keep, copies=self._versions.copies
+        ), ()
 
     def __repr__(self) -> str:
         return f"<WeightSync {self.name!r} at {self._store.address}>"

@@ -20,7 +20,8 @@ _FIRST_PARTS = 8
 
 
 class Versions:
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, name: str, copies: int) -> None:
+        self.copies = copies
         self.store, self.name, self.keys = store, name, Keys(name)
         self._contents: Contents | None = None
 
@@ -147,7 +148,9 @@ class Versions:
         signal = self.keys.after(max(listed, default=None))
         stale = [key for key in self.under(self.keys.signals) if key != signal]
         self.store.mset(
-            [self.keys.index(version, ranks), signal], [msgspec.msgpack.encode(index), None]
+            [self.keys.index(version, ranks), signal],
+            [msgspec.msgpack.encode(index), None],
+            copies=self.copies,
         )
         self.delete(stale)
         return True

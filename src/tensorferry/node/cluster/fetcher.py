@@ -10,12 +10,13 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry.capacity import require_memory
-from tensorferry.errors import PeerLost, StoreFull, TensorferryError
+from tensorferry.errors import PeerLost, StoreFull
 from tensorferry.net.auth import Token
 from tensorferry.net.reactor import Reactor
 from tensorferry.net.streams import tcp_streams
 from tensorferry.node.arena import ForkInProgress, Record
 from tensorferry.node.cluster.directory import Entry, Holder
+from tensorferry.node.cluster.exchange import Exchange
 from tensorferry.node.cluster.link import Link
 from tensorferry.node.cluster.outbox import Outbox
 from tensorferry.node.cluster.peer import Peer
@@ -46,17 +47,18 @@ class Fetcher:
         sizes = [entry.nbytes for entry in wanted.values()]
         try:
             reservation = self._contents.reserve(list(wanted), sizes)
-            pull = Pull(source, wanted, reservation, self._arena.data.memory, self._end)
+            pull = Pull(source, wanted, reservation, self._arena.data.memory)
         except (StoreFull, NeedsSpill) as error:
             if may_spill and isinstance(error, NeedsSpill):
                 raise
             require_memory(sum(sizes), f"to read values from {source.address}")
-            pull = Pull(source, wanted, None, np.empty(sum(sizes), np.uint8), self._end)
+            pull = Pull(source, wanted, None, np.empty(sum(sizes), np.uint8))
         self.under_way |= {(key, entry.version): pull for key, entry in wanted.items()}
+        pull.on_end = functools.partial(self._end, pull)
         self.start(pull)
         return pull
 
-    def start(self, pull: Pull) -> None:
+    def start(self, pull: Exchange) -> None:
         if peer := self._peers.get(source := pull.source):
             pull.redial_until = time.monotonic() + 1 if peer.link else 0
             peer.start(pull)
@@ -115,22 +117,20 @@ class Fetcher:
         versions: list[int],
         expiries: list[int],
     ) -> None:
-        here = zip(versions, self._contents.look_up(keys), strict=True)
-        newer = [0 if each and each.version >= version else version for version, each in here]
         with contextlib.suppress(StoreFull):
-            self._contents.publish_each(reservation, keys, newer, expiries, True)
-        self._outbox.add_changed(itertools.compress(keys, newer))
+            ones = [1] * len(keys)
+            published = self._contents.publish_each(
+                reservation, keys, versions, expiries, True, ones
+            )
+            self._outbox.add_changed(published)
 
-    def _end(self, pull: Pull, error: TensorferryError | None) -> None:
-        if not error and len(pull.gone) < len(pull.wanted):
+    def _end(self, pull: Pull) -> None:
+        if not pull.error and len(pull.gone) < len(pull.wanted):
             self._keep(pull)
         elif pull.reservation:
             self._arena.index.discard(pull.reservation)
-        pull.done, pull.error = True, error
         for key, entry in pull.wanted.items():
             del self.under_way[key, entry.version]
-        users = list(pull.users)
         pull.users.add(last := lambda: None)
-        for wake in users:
-            wake()
+        pull.finish()
         self.leave(pull, last)

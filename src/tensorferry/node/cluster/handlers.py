@@ -3,10 +3,12 @@
 It may be resumed at any time, so each wait is a loop. It is closed if its call is cancelled.
 """
 
-from collections.abc import Callable, Generator
+import functools
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 from tensorferry.node.calls import Calls
+from tensorferry.node.cluster.exchange import Exchange
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.owners import Call, Handler
 from tensorferry.store.protocol import Reply
@@ -54,3 +56,34 @@ def ask(
     if isinstance(outcome[0], Exception):
         raise type(outcome[0])(*outcome[0].args)  # The same one goes to many calls.
     return outcome[0]
+
+
+def exchange(
+    member: Member,
+    calls: Calls,
+    call: Call,
+    exchanges: Sequence[Exchange],
+    undo: Callable[[], None] = lambda: None,
+) -> Resumable[None]:
+    """Run them side by side. If the call is cancelled, `undo` follows once all have ended."""
+
+    def undo_after_last() -> None:
+        if all(each.done for each in exchanges):
+            undo()
+
+    wake = functools.partial(calls.resume, call)
+    for each in exchanges:
+        member.start_exchange(each)
+    try:
+        for each in exchanges:
+            each.users.add(wake)
+        while not all(each.done for each in exchanges):
+            yield
+    except GeneratorExit:
+        for each in exchanges:
+            each.users.add(undo_after_last)
+        undo_after_last()
+        raise
+    finally:
+        for each in exchanges:
+            each.users.discard(wake)

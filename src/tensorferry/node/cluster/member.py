@@ -18,6 +18,7 @@ import xxhash
 from tensorferry.errors import Unavailable
 from tensorferry.net.reactor import Reactor, log
 from tensorferry.node.cluster.directory import TIMEOUT_SECONDS, Directory, Notice, Server
+from tensorferry.node.cluster.exchange import Exchange
 from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.inventory import BATCH_KEYS, MAX_JOBS, Inventory
 from tensorferry.node.cluster.lookups import Lookups
@@ -49,12 +50,16 @@ class Member:
         self.node = self.address = ""
         self.incarnation = secrets.token_hex(8)
         self.problem: str | None = "This node is joining its cluster."
+        self.epoch = ""
         self.alive: set[str] = set()
+        self.is_draining = False
+        self.short = 0  # The cluster's values that lack copies, as of the last heartbeat.
+        self.on_repairs: Callable[[], None] = lambda: None  # At a heartbeat, if there may be some.
         self.round_trips = 0
         self.lookups: Lookups | None = None  # While it is in the cluster.
         self._reactor, self._lock, self._contents = reactor, reactor.lock, contents
         self._outbox, self._watchers, self._fetcher = outbox, watchers, fetcher
-        self._queue_names = queue_names
+        self.queue_names = queue_names
         self._notices: collections.deque[list[Notice]] = collections.deque()
         self._last_listener = threading.Event()  # Set once it has passed on all that it heard.
         self._last_listener.set()
@@ -88,6 +93,10 @@ class Member:
             raise Unavailable(self.problem)
         self._outbox.add_job(Job(operation, args, then))
 
+    def start_exchange(self, exchange: Exchange) -> None:
+        self._fetcher.start(exchange)
+        self.alive.add(exchange.source.node)  # It may have joined since the last heartbeat.
+
     def _run(self) -> None:
         for number in itertools.count():
             try:
@@ -114,7 +123,7 @@ class Member:
             time.sleep(_RETRY_SECONDS)
 
     def _run_epoch(self, name: str) -> None:
-        directory = Directory(self.server, self.node, name)
+        directory, self.epoch = Directory(self.server, self.node, name), name
         lost: list[Unavailable] = []
         ended = threading.Event()
 
@@ -179,6 +188,9 @@ class Member:
                 if result[0] != self._members_tag:
                     self._members_tag, self.alive = result[0], set(result[1])
                 self._fetcher.drop_peers_except(self.alive)
+                self.short = result[2]
+                if result[2] or result[3]:
+                    self.on_repairs()
 
         arena, tier = self._contents.arena, self._contents.tier
         usage = f"{tier.count if tier else arena.index.count} {arena.used} {arena.capacity}"
@@ -200,11 +212,12 @@ class Member:
                     "of this node's folder. Give each node its own --advertise and --dir."
                 )
             time.sleep(_RETRY_SECONDS)
+        directory.ask("drain", self.is_draining)
         self._reconcile(directory, receipts, is_new=state == "new")
         while True:  # Until the others have announced, a key could seem absent or older.
             with self._lock:
-                queues = list(self._queue_names)
-            if not directory.ask("settle", directory.run, queues):
+                queues = list(self.queue_names)
+            if not directory.ask("settle", directory.run, queues, True):
                 break
             time.sleep(_RETRY_SECONDS / 4)
         self._members_tag = ""
@@ -213,8 +226,8 @@ class Member:
             if self._leaving:
                 raise Unavailable("This node is stopping.")
             self.problem, self.lookups = None, Lookups(self._reactor, directory)
-            if list(self._queue_names) != queues:  # One was deleted meanwhile.
-                self.submit("settle", [directory.run, list(self._queue_names)], lambda _: None)
+            if list(self.queue_names) != queues:  # One was deleted meanwhile.
+                self.submit("settle", [directory.run, list(self.queue_names)], lambda _: None)
         if self._joined.done():
             log.warning("Joined the directory at %s again.", self.server.name)
         else:
@@ -223,12 +236,14 @@ class Member:
     def _reconcile(self, directory: Directory, receipts: list[str], *, is_new: bool) -> None:
         """Drop what the directory does not list. If it does not know this node, announce it all."""
 
-        def announces(key: str) -> bool:
+        def announces(key: str, version: int, has_copies: bool) -> bool:
+            is_news = is_new and version >= floor and not (is_forgotten and has_copies)
             # The journal may bring back a row whose pack the directory has seen go.
-            return is_new or key.startswith(PACK_PREFIX)
+            return is_news or key.startswith(PACK_PREFIX)
 
+        floor, is_forgotten = directory.ask("floor") if is_new else (0, False)
         with self._lock:
-            keys = self.inventory.rejoin(receipts)
+            keys = self.inventory.rejoin(receipts, is_new=is_new)
             self._apply_notices()  # Or a key that was deleted would be announced.
         kept: set[str] = set()
         for start in range(0, len(keys), BATCH_KEYS):
@@ -243,3 +258,7 @@ class Member:
             cursor, named = directory.ask("held", cursor or "0")
             if gone := [key for key in named if key not in kept]:
                 directory.ask("release", gone)
+        for name in list(self.inventory.writes):  # No call adds one while the node is joining.
+            first = directory.ask("write", *self.inventory.write_arguments(name, []))
+            with self._lock:
+                self.inventory.end_write(name, first)

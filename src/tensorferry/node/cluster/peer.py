@@ -11,8 +11,8 @@ from tensorferry.net.auth import Token
 from tensorferry.net.dial import dial
 from tensorferry.net.reactor import Reactor, log
 from tensorferry.net.wire import Wire
+from tensorferry.node.cluster.exchange import Exchange
 from tensorferry.node.cluster.link import Link
-from tensorferry.node.cluster.pull import Pull
 from tensorferry.node.cluster.stripes import Stripes
 from tensorferry.store import protocol
 from tensorferry.store.session import IO_TIMEOUT
@@ -33,7 +33,7 @@ class Peer:
         self._reactor, self._address = reactor, address
         self._on_close = on_close
         self._stripes: Stripes | None = None
-        self._queued: collections.deque[Pull] = collections.deque()
+        self._queued: collections.deque[Exchange] = collections.deque()
         self._running = 0
         self._closed = False
 
@@ -43,7 +43,7 @@ class Peer:
         except TensorferryError as error:
             self.close(error)
 
-    def start(self, pull: Pull) -> None:
+    def start(self, pull: Exchange) -> None:
         self._queued.append(pull)
         self._start_queued()
 
@@ -58,7 +58,7 @@ class Peer:
             self.link.close(error)
         for pull in queued:
             pull.steps.close()
-            pull.on_end(pull, error)
+            pull.end(error)
 
     def _connect(self, token: Token, count: int) -> None:
         try:
@@ -79,7 +79,7 @@ class Peer:
             self._running += 1
             self._resume(self._queued.popleft(), None)
 
-    def _resume(self, pull: Pull, outcome: protocol.Reply | TensorferryError | None) -> None:
+    def _resume(self, pull: Exchange, outcome: protocol.Reply | TensorferryError | None) -> None:
         assert self.link
         assert self._stripes
         if isinstance(outcome, TensorferryError):
@@ -100,10 +100,10 @@ class Peer:
             return self._stripes.copy(pull.memory, step, functools.partial(self._resume, pull))
         return self.link.ask(step, functools.partial(self._resume, pull))
 
-    def _end(self, pull: Pull, error: TensorferryError | None) -> None:
+    def _end(self, pull: Exchange, error: TensorferryError | None) -> None:
         pull.steps.close()
         self._running -= 1
-        pull.on_end(pull, error)
+        pull.end(error)
         if self.link and pull.loan is not None:
             self.link.tell(protocol.Release(pull.loan))
         self._start_queued()

@@ -1,27 +1,23 @@
 """One transfer of values from another node, straight into their places on this one."""
 
 import itertools
-from collections.abc import Callable, Generator
-from typing import Any
 
 from tensorferry import _native
-from tensorferry.errors import Corrupt, TensorferryError
+from tensorferry.errors import Corrupt
 from tensorferry.node.arena import Record
 from tensorferry.node.cluster.directory import Entry, Holder
+from tensorferry.node.cluster.exchange import Exchange, ExchangeSteps
 from tensorferry.node.cluster.stripes import Stripe
 from tensorferry.node.tier import OffArena, Stored
 from tensorferry.store import protocol
 from tensorferry.store.requests import next_id
 from tensorferry.tensors.dtypes import Array
 
-# A request is answered with its reply, and moves with None once they have been copied.
-PullSteps = Generator[protocol.Request | Stripe, Any, None]
 
-
-class Pull:
+class Pull(Exchange):
     """Some values from one node, for every call that wants any of them meanwhile.
 
-    Once it is `done` it has an `error`, or else `found` has those that the node still had.
+    Once it is `done` it has an `error`, or else has copied those that are not `gone`.
     """
 
     def __init__(
@@ -30,24 +26,16 @@ class Pull:
         wanted: dict[str, Entry],
         reservation: _native.Reservation | None,
         memory: Array,
-        on_end: Callable[["Pull", TensorferryError | None], None],
     ) -> None:
-        self.on_end = on_end  # Called once, when nothing writes to its memory any more.
-        self.source, self.wanted = source, wanted
-        self.reservation, self.memory = reservation, memory
+        super().__init__(source, self._read(), memory)
+        self.wanted, self.reservation = wanted, reservation
         ends = itertools.accumulate((entry.nbytes for entry in wanted.values()), initial=0)
         self.offsets = reservation.offsets if reservation else list(ends)[:-1]
-        self.users: set[Callable[[], None]] = set()  # Each is called when it is done.
-        self.steps = self._read()
-        self.loan: int | None = None  # The request under which the other node holds values.
         self.gone: set[str] = set()
-        self.done = False
-        self.redial_until = 0.0  # An earlier PeerLost is retried: the connection may have been old.
-        self.error: TensorferryError | None = None
         self.found: dict[str, Record | Stored] = {}
         self.off_arena: OffArena = {}
 
-    def _read(self) -> PullSteps:
+    def _read(self) -> ExchangeSteps:
         versions = [entry.version for entry in self.wanted.values()]
         reply = yield protocol.Borrow(next_id(), list(self.wanted), versions)
         offsets, sizes, lent = (reply.numbers[column::3] for column in range(3))
@@ -73,7 +61,7 @@ class Pull:
         if moves:
             yield moves
 
-    def _read_excerpts(self, loan: int, key: str, into: memoryview) -> PullSteps:
+    def _read_excerpts(self, loan: int, key: str, into: memoryview) -> ExchangeSteps:
         done = 0
         while done < len(into):
             data = (yield protocol.Excerpt(next_id(), loan, key, done)).data

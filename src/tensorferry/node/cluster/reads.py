@@ -11,7 +11,6 @@ from tensorferry.errors import (
     Exhausted,
     Missing,
     PeerLost,
-    TensorferryError,
     Unauthorized,
     Unavailable,
 )
@@ -20,7 +19,7 @@ from tensorferry.node.arena import Record
 from tensorferry.node.calls import Calls
 from tensorferry.node.cluster.directory import Entry, Holder, entries
 from tensorferry.node.cluster.fetcher import Fetcher
-from tensorferry.node.cluster.handlers import Resumable, ask
+from tensorferry.node.cluster.handlers import Resumable, ask, exchange
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.pull import Pull
 from tensorferry.node.cluster.slices import SlicePull, pieces_of, value_bytes
@@ -34,6 +33,11 @@ from tensorferry.store.protocol import Reply
 
 _WATCH_SECONDS = 5  # Then a wait looks again, which renews its watch.
 _RETRY_SECONDS = 10
+
+
+def _where(key: str, entry: Entry) -> str:
+    addresses = " and ".join(holder.address for holder in entry.keepers)
+    return f"Key {key!r} is on the node{'s' * (entry.kept > 1)} at {addresses}"
 
 
 class Reads:
@@ -104,45 +108,26 @@ class Reads:
 
     def slice(self, call: Call, request: protocol.Slice) -> Resumable[_native.Reservation | None]:
         """The new value, yet to be published. None if the client is to read the whole source."""
-        _, nbytes = pieces_of(request)
+        (_, nbytes), arena = pieces_of(request), self._contents.arena
+        unreachable: set[Holder] = set()
         while True:
             found = yield from self.look(call, keys := [request.source])
-            if not (plan := self._plan(keys, found, set())):
+            if not (plan := self._plan(keys, found, unreachable)):
                 raise Missing(f"The store has no key {request.source!r}.")
             entry, source = plan[request.source]
             if source is None:
                 return None
-            pull = yield from self._pull_slice(call, request, entry, source, nbytes)
-            if isinstance(pull.error, PeerLost) and time.monotonic() < pull.redial_until:
-                continue
-            self._take(call, pull, plan, {}, set())
-            return pull.reservation
-
-    def _pull_slice(
-        self, call: Call, request: protocol.Slice, entry: Entry, source: Holder, nbytes: int
-    ) -> Resumable[Pull]:
-        """The pull has a reservation only if it has filled that."""
-        arena, fetcher = self._contents.arena, self._fetcher
-        reservation = self._contents.reserve([request.key], [value_bytes(request, nbytes)])
-
-        def on_end(pull: Pull, error: TensorferryError | None) -> None:
-            pull.done, pull.error = True, error
-            if error or pull.gone or not call.is_under_way:
-                arena.index.discard(reservation)
-                pull.reservation = None
-            else:
-                fetcher.count(nbytes)
-            for wake in list(pull.users):
-                wake()
-
-        fetcher.start(
-            pull := SlicePull(source, request, entry, reservation, arena.data.memory, on_end)
-        )
-        self._member.alive.add(source.node)
-        pull.users.add(functools.partial(self._calls.resume, call))
-        while not pull.done:
-            yield
-        return pull
+            reservation = self._contents.reserve([request.key], [value_bytes(request, nbytes)])
+            pull = SlicePull(source, request, entry, reservation, arena.data.memory)
+            discard = functools.partial(arena.index.discard, reservation)
+            yield from exchange(self._member, self._calls, call, [pull], discard)
+            if not (pull.error or pull.gone):
+                self._fetcher.count(nbytes)
+                return reservation
+            discard()
+            if not pull.error:
+                return None
+            self._take(call, pull, plan, {}, unreachable)
 
     def _await_peeks(self, call: Call, keys: list[str]) -> Resumable[None]:
         """Wait for Peeks of these keys, so that no value is fetched twice."""
@@ -164,11 +149,12 @@ class Reads:
                 continue
             is_here = not entry.holders or (here and here.version == entry.version)
             if not entry.version & 1:
-                if not (owner := entry.holders[0]).alive and owner.node != me:
-                    raise Unavailable(
-                        f"Key {key!r} is on the node at {owner.address}, which is down."
-                    )
-                plan[key] = entry, None if is_here or owner.node == me else owner
+                if not (up := [h for h in entry.keepers if h.alive or h.node == me]):
+                    verb = "are" if entry.kept > 1 else "is"
+                    raise Unavailable(f"{_where(key, entry)}, which {verb} down.")
+                sources = [h for h in up if h not in unreachable] or up
+                is_here = is_here or any(h.node == me for h in up)
+                plan[key] = entry, None if is_here else sources[turn % len(sources)]
             elif is_here:
                 plan[key] = entry, None
             elif others := [
@@ -241,8 +227,9 @@ class Reads:
         if isinstance(pull.error, PeerLost | Unauthorized | Exhausted):
             unreachable.add(pull.source)
             for key in (key for key in ours if not plan[key][0].version & 1):
-                where = f"Key {key!r} is on the node at {pull.source.address}"
-                raise Unavailable(f"{where}, which cannot be reached. {pull.error}")
+                if unreachable.issuperset(h for h in plan[key][0].keepers if h.alive):
+                    where = _where(key, plan[key][0])
+                    raise Unavailable(f"{where}, which cannot be reached. {pull.error}")
         elif pull.error:
             raise type(pull.error)(*pull.error.args)
         held |= {key: pull.found[key] for key in ours if key in pull.found}

@@ -6,18 +6,19 @@ import re
 from msgspec.structs import astuple
 
 from tensorferry import _native
-from tensorferry.errors import Corrupt, StoreFull, Unavailable
+from tensorferry.errors import Corrupt
 from tensorferry.net.reactor import Reactor
 from tensorferry.node.arena import Record
 from tensorferry.node.calls import Calls
 from tensorferry.node.cluster.directory import Entry, entries
 from tensorferry.node.cluster.handlers import Resumable, ask, handler
-from tensorferry.node.cluster.inventory import MAX_JOBS, Write
+from tensorferry.node.cluster.inventory import Write
 from tensorferry.node.cluster.member import Member
 from tensorferry.node.cluster.quick_reads import QuickReads
 from tensorferry.node.cluster.reads import Reads
 from tensorferry.node.cluster.replaced import ReplacedValues
 from tensorferry.node.cluster.slices import pieces_of, value_bytes
+from tensorferry.node.cluster.writes import Writes
 from tensorferry.node.contents import Contents, expiry
 from tensorferry.node.loans import Lender
 from tensorferry.node.owners import Call, Handler, Loan
@@ -44,7 +45,7 @@ class ClusterStoreService(StoreService):
         super().__init__(reactor, calls, contents, lender)
         self._member, self._reads, self._replaced = member, reads, replaced
         self._quick_reads = quick_reads
-        self._write_numbers = itertools.count()
+        self._writes, self._lock_numbers = Writes(calls, contents.arena, member), itertools.count()
 
     def handlers(self) -> dict[type, Handler]:
         return super().handlers() | {
@@ -66,25 +67,18 @@ class ClusterStoreService(StoreService):
         keys: list[str],
         sizes: list[int],
     ) -> None:
-        inventory, resume = self._member.inventory, self._calls.resume
-        number, expires = next(self._write_numbers), expiry(request.ttl)
-        name = f"{self._member.incarnation}-{number}"
-
-        def then(first: int | Exception) -> None:
-            if isinstance(first, Unavailable):  # In doubt, until the node has joined again.
-                return resume(call, Unavailable(f"{first} The write may yet take effect."))
-            refusal = inventory.end_write(name, first if isinstance(first, int) else 0)
-            if refusal or isinstance(first, Exception):
-                return resume(call, refusal or StoreFull(str(first)))
-            self._written(call, sizes)
-
-        args = keys, sizes, str(expires), request.cache, number % MAX_JOBS, name
-        try:
-            self._member.submit("write", args, then)
-        except Unavailable:
+        if request.cache and request.copies > 1:
             self._arena.index.discard(reservation)
-            raise
-        inventory.writes[name] = Write(reservation, keys, expires, request.cache)
+            raise Corrupt("A cache value cannot have copies.")
+        write = Write(reservation, keys, expiry(request.ttl), request.cache, request.copies, sizes)
+        call.handler = handler(lambda call, _: self._write(call, write))
+        self._calls.resume(call)
+
+    def _write(self, call: Call, write: Write) -> Resumable[Reply]:
+        yield from self._writes.publish(call, write)
+        self.writes += len(write.sizes)
+        self.written_bytes += sum(write.sizes)
+        return Reply(call.request.id)
 
     def _borrow(self, call: Call, request: protocol.Borrow) -> Reply | None:
         if len(request.keys) != len(request.versions):
@@ -121,15 +115,14 @@ class ClusterStoreService(StoreService):
     def _slice(self, call: Call, request: protocol.Slice) -> Resumable[Reply]:
         if reservation := (yield from self._reads.slice(call, request)):
             sizes = [value_bytes(request, pieces_of(request)[1])]
-            commit = protocol.Commit(request.id, None, True)
-            self._publish(call, commit, reservation, [request.key], sizes)
-            while True:  # That answers the call.
-                yield
+            return (
+                yield from self._write(call, Write(reservation, [request.key], 0, True, 1, sizes))
+            )
         return Reply(request.id, keys=[request.source])
 
     def _lock_everywhere(self, call: Call, request: protocol.Lock) -> Resumable[Reply]:
         inventory, (_, names, shared, limit) = self._member.inventory, astuple(request)
-        holder = f"{self._member.incarnation}-{next(self._write_numbers)}"
+        holder = f"{self._member.incarnation}-{next(self._lock_numbers)}"
         call.owner.loans[request.id] = Loan([], {}, lambda: inventory.unlock(holder))
         places = yield from ask(
             self._member, self._calls, call, "lock", holder, names, shared, limit

@@ -1,13 +1,12 @@
 """Pulls a strided part of another node's value, for a new value on this one."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tensorferry import _native
-from tensorferry.errors import Corrupt, TensorferryError
+from tensorferry.errors import Corrupt
 from tensorferry.node.cluster.directory import Entry, Holder
-from tensorferry.node.cluster.pull import Pull, PullSteps
+from tensorferry.node.cluster.exchange import ExchangeSteps
+from tensorferry.node.cluster.pull import Pull
 from tensorferry.store import protocol
 from tensorferry.store.requests import next_id
 from tensorferry.store.streams import Gather, gather_locally
@@ -44,12 +43,11 @@ class SlicePull(Pull):
         entry: Entry,
         reservation: _native.Reservation,
         memory: Array,
-        on_end: Callable[[Pull, TensorferryError | None], None],
     ) -> None:
-        super().__init__(source, {request.source: entry}, reservation, memory, on_end)
+        super().__init__(source, {request.source: entry}, reservation, memory)
         self._request = request
 
-    def _read(self) -> PullSteps:
+    def _read(self) -> ExchangeSteps:
         request, [entry], [start] = self._request, self.wanted.values(), self.offsets
         pieces, nbytes = pieces_of(request)
         reply = yield protocol.Borrow(next_id(), [request.source], [entry.version])

@@ -5,9 +5,11 @@ from typing import Any
 
 from tensorferry.errors import Unavailable
 from tensorferry.node.calls import Calls
+from tensorferry.node.cluster.directory import members
 from tensorferry.node.cluster.fetcher import Fetcher
 from tensorferry.node.cluster.handlers import Resumable, ask, handler
 from tensorferry.node.cluster.member import Member
+from tensorferry.node.cluster.repairs import Repairs
 from tensorferry.node.owners import Call, Handler
 from tensorferry.node.router import Service
 from tensorferry.node.stats import StatsService
@@ -15,7 +17,10 @@ from tensorferry.store.protocol import Reply, Stats
 
 
 class ClusterStatsService(Service):
-    def __init__(self, calls: Calls, local: StatsService, member: Member, fetcher: Fetcher) -> None:
+    def __init__(
+        self, calls: Calls, local: StatsService, member: Member, fetcher: Fetcher, repairs: Repairs
+    ) -> None:
+        self._repairs = repairs
         self._calls, self._local, self._member, self._fetcher = calls, local, member, fetcher
 
     def handlers(self) -> dict[type, Handler]:
@@ -32,17 +37,17 @@ class ClusterStatsService(Service):
             "round_trips": member.round_trips,
             "fetches": self._fetcher.fetches,
             "fetched_bytes": self._fetcher.fetched_bytes,
+            "short": member.short,
+            "draining": member.is_draining,
+            "repaired_bytes": self._repairs.repaired_bytes,
         }
         return self._local.collect() | {"cluster": cluster}
 
     def _with_members(self, call: Call, request: Stats) -> Resumable[Reply]:
-        members = []
+        rows = []
         with contextlib.suppress(Unavailable):
-            members = yield from ask(self._member, self._calls, call, "members")
+            rows = yield from ask(self._member, self._calls, call, "members")
         stats = self.collect()
-        stats["cluster"]["nodes"] = [
-            {"node": node, "address": address, "alive": bool(alive)}
-            | dict(zip(("keys", "used", "capacity"), map(int, usage.split()), strict=True))
-            for node, address, alive, usage in sorted(members, key=lambda member: member[1])
-        ]
+        ordered = sorted(members(rows), key=lambda member: member.address)
+        stats["cluster"]["nodes"] = [member._asdict() for member in ordered]
         return Reply(request.id, stats=stats)

@@ -32,7 +32,7 @@ READ_ERRORS = sqlite3.DatabaseError, MemoryError, UnicodeDecodeError
 _BAD_CONTENTS = "no such ", "table ", "malformed ", "unsupported file format", "Could not decode"
 
 
-class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     """Describes one written value. Its bytes are in `file`, or else beside it in the catalogue."""
 
     id: int
@@ -43,6 +43,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     cache: bool
     checksum: bytes
     file: Annotated[str, msgspec.Meta(pattern=rf"\A{FILE_NAME}\Z")] | None
+    copies: int = 1
 
 
 class Commit(msgspec.Struct, array_like=True, frozen=True):

@@ -36,6 +36,7 @@ class Value(NamedTuple):
     version: int
     expires: int
     cache: bool
+    copies: int = 1
 
 
 def cost(key: str, nbytes: int) -> int:
@@ -221,12 +222,12 @@ class Disk:
         self._count([], 0)
 
     def _entry(self, value: Value) -> Entry:
-        key, data, version, expires, cache = value
+        key, data, version, expires, cache, copies = value
         self._last += 1
         file = secrets.token_hex(16) if len(data) >= INLINE_BYTES else None
         version = version if self.node else 0
         return Entry(
-            self._last, key, len(data), version, expires, cache, _checksum(key, data), file
+            self._last, key, len(data), version, expires, cache, _checksum(key, data), file, copies
         )
 
     def _count(self, entries: list[Entry], sign: int) -> None:

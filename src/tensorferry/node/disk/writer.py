@@ -97,10 +97,17 @@ class Writer:
     def _write_batch(self, records: Records) -> None:
         if not records:
             return
-        arena, locations = self._arena, self._locations
+        arena, locations, copies = self._arena, self._locations, self._arena.copies
         entries = self._disk.write(
             [
-                Value(k, arena.view(r.offset, r.nbytes), r.version, r.expires, r.cache)
+                Value(
+                    k,
+                    arena.view(r.offset, r.nbytes),
+                    r.version,
+                    r.expires,
+                    r.cache,
+                    copies.get(k, 1),
+                )
                 for k, r in records
             ]
         )
