@@ -23,6 +23,7 @@ struct Change {
 // Throws Malformed, or returns false, for anything but a usual Put or Delete.
 inline bool read_change(Unpacker message, Change& change) {
   constexpr size_t kMaxKeyBytes = 4096;
+  constexpr std::string_view kWeights = ".weights/";  // Python keeps a list of these keys.
   constexpr double kMaxTtl = 1e9;  // So that an expiry fits in 63 bits.
   const size_t items = message.array();
   const std::string_view kind = message.text();
@@ -35,6 +36,7 @@ inline bool read_change(Unpacker message, Change& change) {
     const std::string_view key = change.keys.emplace_back(message.text());
     auto is_ascii = [](uint8_t letter) { return letter < 0x80; };
     if (key.size() > kMaxKeyBytes || !std::all_of(key.begin(), key.end(), is_ascii)) return false;
+    if (key.substr(0, kWeights.size()) == kWeights) return false;
   }
   if (change.is_delete) {
     change.version.reset();

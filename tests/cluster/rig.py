@@ -40,9 +40,9 @@ class Directory(Process):
     def __init__(self, host, folder, port=6379):
         self.host, self.folder, self.port = host, folder, port
         self.url = f"valkey://{USER[0]}:{PASSWORD}@{host.address}:{port}"
-        self._socket = f"{folder}/directory{port}"
+        self.socket = f"{folder}/directory{port}"
         self.client = valkey.Valkey(
-            unix_socket_path=self._socket, password=PASSWORD, socket_timeout=30
+            unix_socket_path=self.socket, password=PASSWORD, socket_timeout=30
         )
 
     def start(self, *more):
@@ -51,7 +51,7 @@ class Directory(Process):
 
     def run(self, *first):
         options = ["--bind", self.host.address, "--port", str(self.port)]
-        options += ["--unixsocket", self._socket, "--requirepass", PASSWORD]
+        options += ["--unixsocket", self.socket, "--requirepass", PASSWORD]
         command = [*self.host.enter, SERVER, *first, *options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
 

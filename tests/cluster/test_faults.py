@@ -141,7 +141,7 @@ def test_a_delete_that_is_heard_just_before_the_directory_dies_holds(cluster):
 def test_a_node_is_awaited_for_as_long_as_it_goes_on_announcing(cluster, closing, step):
     """It plays two nodes, in a database of their own, and watches the wait's time limit."""
     script = directory_script()
-    path, awaited = f"{cluster.folder}/directory", "tensorferry:1:awaited"
+    path, awaited = cluster.directory.socket, "tensorferry:1:awaited"
     server = closing(Valkey(unix_socket_path=path, password=PASSWORD, db=9, socket_timeout=30))
     quick, slow = "a" * 16, "b" * 16
 

@@ -76,7 +76,7 @@ class Fleet:
         """A failure is over when every node has joined, and no value is short of copies."""
 
         def has_copies():
-            path = self.directory.primary.client.get_connection_kwargs()["path"]
+            path = self.directory.primary.socket
             with valkey.Valkey(unix_socket_path=path, password=PASSWORD, db=2) as client:
                 return not client.exists("tensorferry:1:short", "tensorferry:1:audits")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorferry import _native
 from tensorferry.errors import Corrupt, StoreFull
@@ -10,7 +10,7 @@ from tensorferry.net.reactor import Reactor
 from tensorferry.node.arena import Arena, Record, footprint
 from tensorferry.node.eviction import Blocks
 from tensorferry.node.tier import Stored, Tier
-from tensorferry.store.protocol import Chain
+from tensorferry.store.protocol import WEIGHTS_PREFIX, Chain
 
 _NEVER = 2**63 - 1
 
@@ -25,6 +25,10 @@ class NeedsSpill(Exception):
 
 def expiry(ttl: float | None) -> int:
     return 0 if ttl is None else min(time.time_ns() + int(ttl * 1e9), _NEVER - 1)
+
+
+def _of_weights(keys: Iterable[str]) -> set[str]:
+    return {key for key in keys if key.startswith(WEIGHTS_PREFIX)}
 
 
 class Contents:
@@ -52,6 +56,8 @@ class Contents:
         self._next_expiry = _NEVER
         self._sweep_timer = -1
         self._sweep_pause = 0.0
+        # Each rank lists some of these at each step, which must not cost a scan of every key.
+        self._weights_keys = _of_weights(tier.stored if tier else ())
         self._sweep()
 
     def look_up(self, keys: list[str], *, touch: bool = False) -> list[Record | Stored | None]:
@@ -76,9 +82,13 @@ class Contents:
 
     def keys(self, prefix: str, after: str | None) -> list[str]:
         """Sorted. Some may have expired."""
-        keys = set(self.arena.index.keys(prefix))
-        if self.tier:
-            keys.update(key for key in self.tier.stored if key.startswith(prefix))
+        if prefix.startswith(WEIGHTS_PREFIX):
+            named = [key for key in self._weights_keys if key.startswith(prefix)]
+            keys = set(itertools.compress(named, self.look_up(named)))
+            self._weights_keys -= set(named) - keys  # The disk tier has evicted them.
+        else:
+            keys = set(self.arena.index.keys(prefix))
+            keys.update(k for k in (self.tier.stored if self.tier else ()) if k.startswith(prefix))
         return sorted(keys if after is None else (key for key in keys if key > after))
 
     def reserve(self, keys: list[str], sizes: list[int]) -> _native.Reservation:
@@ -124,6 +134,7 @@ class Contents:
     def was_set(self, keys: list[str], expires: int, cache: bool) -> None:
         """Follows their publishing, before the lock is released."""
         self._forget_copies(keys)
+        self._weights_keys |= _of_weights(keys)
         if not cache:
             self._blocks.forget(keys)
         if self.tier:
@@ -165,6 +176,8 @@ class Contents:
     def was_removed(self, keys: list[str]) -> None:
         """Follows their removal from the index, before the lock is released."""
         self._forget_copies(keys)
+        if self._weights_keys:
+            self._weights_keys.difference_update(keys)
         self._blocks.forget(keys)
         if self.tier:
             self.tier.was_removed(keys)

@@ -19,7 +19,7 @@ MAX_BATCH = 1 << 18
 MAX_COPIES = 8
 MAX_CREATED = 8192  # Each tensor of an `mcreate` takes two of a process's 65,530 mappings.
 MAX_BATCH_KEY_BYTES = 16 << 20
-WEIGHTS_PREFIX = ".weights/"  # A cluster lists the keys under it with no scan.
+WEIGHTS_PREFIX = ".weights/"  # The keys under it are listed with no scan of the others.
 INLINE_BYTES = 32 << 10  # Smaller writes travel with their request, in one round trip.
 
 INDEX_BYTES = 10 << 30  # Address space only. It holds 100 million keys.
