@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorferry import Store, Unavailable
-from tensorferry.cli.doctor import _describe_rdma, _rdma_lines
+from tensorferry.cli.rdma_report import describe_rdma, rdma_lines
 from tests.rdma.conftest import packets
 from tests.store.conftest import serve  # noqa: F401
 
@@ -33,8 +33,8 @@ def test_a_remote_client_reads_by_rdma(serve, closing, monkeypatch):  # noqa: F8
 
 def test_doctor_shows_the_choice_and_its_reason(monkeypatch):
     monkeypatch.setenv("KVCACHE_RDMA_NICS", "rxe1,typo")
-    found = json.loads(json.dumps(_describe_rdma(0))) | {"lock_limit": 65536}
-    chosen, unusable, limit = _rdma_lines(found)
+    found = json.loads(json.dumps(describe_rdma(0))) | {"lock_limit": 65536}
+    chosen, unusable, limit = rdma_lines(found)
     assert "uses rxe1:1 (GID 1, 192.0.2.2): named by KVCACHE_RDMA_NICS" in chosen
     assert "typo: there is no such device" in unusable
     assert "65,536 bytes" in limit

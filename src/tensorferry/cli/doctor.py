@@ -1,18 +1,18 @@
 """`tensorferry doctor`"""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import typer
 
 from tensorferry import _native
-from tensorferry.arguments import is_blank
+from tensorferry.arguments import is_blank, size
 from tensorferry.capacity import available_memory
 from tensorferry.cli.gpus import GPU_TRANSPORTS, gpu_names
 from tensorferry.cli.local_bench import Handoff, Workload
 from tensorferry.cli.options import JsonFlag
 from tensorferry.cli.output import print_json, print_table, printable
+from tensorferry.cli.rdma_report import describe_rdma, rdma_lines
 from tensorferry.cli.top import cluster_lines
 from tensorferry.errors import TensorferryError, Unavailable
 from tensorferry.kv.layout import KVLayout
@@ -20,9 +20,6 @@ from tensorferry.net import address as addresses
 from tensorferry.net.auth import Token
 from tensorferry.net.dial import probe
 from tensorferry.store.client import Store
-from tensorferry.transfer.rdma import nics
-from tensorferry.transfer.rdma.gpu import pci_address
-from tensorferry.transfer.rdma.registry import RAISE_LIMIT, lock_limit, verbs
 from tensorferry.transfer.transports import TRANSPORTS
 
 _SAMPLE = Workload(KVLayout(2, 2, 64, 16, "float16"), 8, 16)
@@ -32,12 +29,17 @@ def doctor(
     address: Annotated[
         str | None, typer.Argument(help="Also check this endpoint, or this node and its cluster.")
     ] = None,
+    cache: Annotated[
+        str | None, typer.Option(help="A cache's size, for the locked memory that RDMA needs.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Try each transport between two processes, and say how to mend those that fail."""
     address = None if is_blank(address) else addresses.check(address)
+    cache_bytes = None if is_blank(cache) else size("--cache", cache)
     peer = _check_peer(address) if address else None
-    cluster = _check_cluster(address) if address and peer and peer["works"] else None
+    stats = _stats_of(address) if address and peer and peer["works"] else None
+    cluster = _check_cluster(stats["cluster"]) if stats and stats.get("cluster") else None
     transports = {name: _try(name, None) for name in TRANSPORTS if name != "cuda-ipc"}
     try:
         gpus = gpu_names()
@@ -45,7 +47,9 @@ def doctor(
         gpus, transports["cuda-ipc"] = [], {"works": False, "reason": str(error)}
     for name in GPU_TRANSPORTS if gpus else ():
         transports[f"{name} with a GPU" if name in transports else name] = _try(name, "cuda:0")
-    rdma = _describe_rdma(len(gpus))
+    rdma = describe_rdma(
+        len(gpus), cache_bytes, stats if stats and stats["transport"] == "shm" else None
+    )
     room, limit = available_memory()
     threads, streaming = _native.copy_threads(), _native.has_streaming_stores()
     if as_json:
@@ -63,7 +67,7 @@ def doctor(
         print(f"Shared memory can take {room / 2**30:.1f} GiB, bounded by {limit}.")
         for number, name in enumerate(gpus):
             print(f"GPU {number} is a {name}.")
-        for line in _rdma_lines(rdma):
+        for line in rdma_lines(rdma):
             print(printable(line))
         if peer:
             print(printable(peer["reason"]))
@@ -86,56 +90,23 @@ def _try(transport: str, gpu: str | None) -> dict[str, Any]:
     return {"works": True, "reason": None}
 
 
-def _describe_rdma(gpus: int) -> dict[str, Any]:
-    places = {"host memory": None} | {f"GPU {n}": pci_address(n) for n in range(gpus)}
-    found = {place: nics.select(nics.NicOptions(), pci) for place, pci in places.items()}
+def _stats_of(address: str) -> dict[str, Any] | None:
+    """None unless a node listens there."""
     try:
-        verbs()
-        problem = None
-    except Unavailable as error:
-        problem = str(error)
-    return {
-        "problem": problem,
-        "lock_limit": lock_limit(),
-        "unusable": found["host memory"].unusable,
-        "choices": {
-            place: {"nics": [nic._asdict() for nic in each.nics], "reason": each.reason}
-            for place, each in found.items()
-        },
-    }
+        with Store(address) as store:
+            stats: dict[str, Any] = store.stats()
+    except TensorferryError:
+        return None
+    return stats
 
 
-def _rdma_lines(rdma: dict[str, Any]) -> Iterator[str]:
-    if rdma["problem"]:
-        yield f"For RDMA, {rdma['problem']}."
-    for place, choice in rdma["choices"].items():
-        if chosen := [
-            f"{n['name']}:{n['port']} (GID {n['gid_index']}, {n['gid']})" for n in choice["nics"]
-        ]:
-            yield f"RDMA for {place} uses {', '.join(chosen)}: {choice['reason']}."
-    for label, why in rdma["unusable"].items():
-        yield f"RDMA cannot use {label}: {why}."
-    if rdma["choices"]["host memory"]["nics"] and rdma["lock_limit"] is not None:
-        yield (
-            f"The locked-memory limit is {rdma['lock_limit']:,} bytes. RDMA needs it to cover the "
-            f"whole cache or store: {RAISE_LIMIT}."
-        )
-
-
-def _check_cluster(address: str) -> dict[str, Any] | None:
-    """None unless a node of a cluster listens there. Each member is dialled from this host."""
+def _check_cluster(cluster: dict[str, Any]) -> dict[str, Any]:
+    """Each member is dialled from this host."""
 
     def check(node: dict[str, Any]) -> dict[str, Any]:
         down = {"works": False, "reason": f"{node['address']} has stopped answering the directory."}
         return node | (_check_peer(node["address"]) if node["alive"] else down)
 
-    try:
-        with Store(address) as store:
-            cluster: dict[str, Any] | None = store.stats().get("cluster")
-    except TensorferryError:
-        return None
-    if cluster is None:
-        return None
     with ThreadPoolExecutor(32) as threads:
         nodes = list(threads.map(check, cluster["nodes"]))
     works = not cluster["problem"] and all(node["works"] for node in nodes)

@@ -1,5 +1,6 @@
-"""A node's stats over HTTP: /metrics for Prometheus, and /healthz."""
+"""A node's stats over HTTP: /metrics for Prometheus, and /healthz and /readyz for probes."""
 
+import contextlib
 import http.server
 import socket
 import threading
@@ -31,6 +32,9 @@ _COUNTERS = {
     "evictions": "Cache values dropped to make room.",
     "flushes": "Flushes of the disk tier, asked for or periodic.",
     "failed_flushes": "Flushes that failed.",
+}
+_CLUSTER_GAUGES = {
+    "live_nodes": ("live_nodes", "Live nodes, or 0 while this one cannot use the directory."),
 }
 _CLUSTER_COUNTERS = {
     "round_trips": "Round trips to the directory for clients' calls.",
@@ -77,10 +81,8 @@ class _StatsCollector(Collector):
         for stat, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"tensorferry_{stat}", meaning, stats[stat])
         if cluster := stats.get("cluster"):
-            meaning = "Live nodes, or 0 while this one cannot use the directory."
-            yield GaugeMetricFamily(
-                "tensorferry_cluster_live_nodes", meaning, cluster["live_nodes"]
-            )
+            for stat, (name, meaning) in _CLUSTER_GAUGES.items():
+                yield GaugeMetricFamily(f"tensorferry_cluster_{name}", meaning, cluster[stat])
             for stat, meaning in _CLUSTER_COUNTERS.items():
                 yield CounterMetricFamily(f"tensorferry_cluster_{stat}", meaning, cluster[stat])
         queues: dict[tuple[str, ...], Any] = {
@@ -101,23 +103,41 @@ class _StatsCollector(Collector):
                 yield family
 
 
-def serve_metrics(host: str, port: int, stats: Callable[[], dict[str, Any]]) -> str:
+def serve_metrics(
+    host: str, port: int, stats: Callable[[], dict[str, Any]], stopping: threading.Event
+) -> str:
     """Serves on threads of its own until the process ends. Returns the address that it bound."""
     collector, address = _StatsCollector(stats), addresses.join(host, port)
+
+    def why_not_ready() -> str | None:
+        return (
+            "The node is stopping."
+            if stopping.is_set()
+            else stats().get("cluster", {}).get("problem")
+        )
 
     class Handler(http.server.BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path not in ("/metrics", "/healthz"):
-                return self.send_error(404)
-            # Both wait for the node's lock, so a stuck node fails its health check.
-            body = prometheus_client.generate_latest(collector)
-            self.send_response(200)
-            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(body if path == "/metrics" else b"ok\n")
+            match self.path.partition("?")[0]:
+                case "/metrics":
+                    self._reply(200, prometheus_client.generate_latest(collector))
+                case "/healthz":
+                    stats()  # It waits for the node's lock, so a stuck node fails.
+                    self._reply(200, b"ok\n")
+                case "/readyz":
+                    problem = why_not_ready()
+                    self._reply(503 if problem else 200, f"{problem or 'ok'}\n".encode())
+                case _:
+                    self.send_error(404)
+
+        def _reply(self, status: int, body: bytes) -> None:
+            with contextlib.suppress(ConnectionError):  # A probe hangs up when its time is over.
+                self.send_response(status)
+                self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+                self.end_headers()
+                self.wfile.write(body)
 
         def log_message(self, *_: object, **__: object) -> None:
             pass

@@ -1,6 +1,7 @@
 """`tensorferry serve`"""
 
 import os
+import threading
 from typing import Annotated
 
 import typer
@@ -39,7 +40,7 @@ def serve(
         typer.Option(help=f"valkey://HOST:PORT, to join the cluster there. ${_DIRECTORY} if none."),
     ] = None,
     metrics: Annotated[
-        str | None, typer.Option(help="host:port for Prometheus's /metrics, and /healthz.")
+        str | None, typer.Option(help="host:port for Prometheus's /metrics, /healthz and /readyz.")
     ] = None,
 ) -> None:
     """Run a lasting store. Once ready it prints its address; SIGTERM flushes and stops it."""
@@ -52,7 +53,7 @@ def serve(
     assert memory is not None
     folder = None if dir is None else path("--dir", dir)
     every = check_flush_every("--flush-every", flush_every, dir)
-    stop_request = StopRequest()
+    stop_request, stopping = StopRequest(), threading.Event()
     node = Node(
         Token(),
         listen,
@@ -67,12 +68,13 @@ def serve(
     try:
         try:
             node.join()
-            bound = _serve_metrics(*metrics_address, node) if metrics_address else None
+            bound = _serve_metrics(*metrics_address, node, stopping) if metrics_address else None
             print(node.address, flush=True)
             if bound:
                 progress(f"Metrics are at http://{bound}/metrics")
             stop_request.wait()
         finally:
+            stopping.set()
             node.stop()
     except (TensorferryError, ValueError, OSError) as error:
         progress(f"tensorferry: {error}")
@@ -80,7 +82,7 @@ def serve(
     leave(0)
 
 
-def _serve_metrics(host: str, port: int, node: Node) -> str:
+def _serve_metrics(host: str, port: int, node: Node, stopping: threading.Event) -> str:
     from tensorferry.cli.metrics import serve_metrics  # Prometheus's client is slow to import.
 
-    return serve_metrics(host, port, node.stats)
+    return serve_metrics(host, port, node.stats, stopping)

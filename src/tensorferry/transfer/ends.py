@@ -154,7 +154,7 @@ def _choose(
     streams = useful_streams(wire, streams)
     skipped: dict[str, str] = {}
     has_gpu = device is not None or any(region.on_gpu for region in exposed.regions)
-    for name, transport in transports(rdma, streams).items():
+    for name, transport in transports(rdma, streams, demand).items():
         if name == _DIRECT and not (has_gpu or demand == name):
             continue
         if demand not in (None, name):

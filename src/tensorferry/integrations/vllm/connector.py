@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from tensorferry.handoff.tickets import accept_issuer
 from tensorferry.integrations.vllm import layers, model, published, settings, updates
 from tensorferry.integrations.vllm.engine import BlockIds, Engine
 from tensorferry.integrations.vllm.event_format import VllmEventFormat
@@ -25,6 +26,7 @@ from tensorferry.integrations.vllm.prefixes import log
 from tensorferry.integrations.vllm.scheduler import Scheduler
 from tensorferry.integrations.vllm.worker import Worker
 from tensorferry.kv.layout import keeps_every_token
+from tensorferry.net.auth import Token
 
 
 @dataclass
@@ -91,6 +93,8 @@ class TensorferryConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], _HandshakeMetadata]
     ) -> None:
         ranks = [metadata[place].rank_info for place in sorted(metadata)]
+        for rank in ranks:  # Now, since the token may be replaced before the first request.
+            accept_issuer(rank.issuer, Token())
         if self._delegate:  # The engine has woken up, with new endpoints.
             self._scheduler.engine.ranks = ranks
             return

@@ -12,7 +12,7 @@ from tensorferry.cuda.lanes import SLOT_BYTES, SLOTS, borrow
 from tensorferry.errors import CudaError, Unavailable
 from tensorferry.tensors.dtypes import Array
 from tensorferry.transfer.plan import Numbers
-from tensorferry.transfer.rdma import gpu, memlock
+from tensorferry.transfer.rdma import gpu
 from tensorferry.transfer.rdma.nics import Nic
 from tensorferry.transfer.regions import Region
 
@@ -123,6 +123,3 @@ class Registry:
         except OSError as error:
             error.strerror = f"DMA-BUF: {reason}; nvidia-peermem: {error.strerror}"
             raise
-
-
-RAISE_LIMIT, lock_limit = memlock.RAISE_LIMIT, memlock.limit  # For `doctor`.

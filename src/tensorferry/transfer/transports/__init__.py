@@ -8,9 +8,10 @@ from tensorferry.transfer.transports.shm import Shm
 from tensorferry.transfer.transports.tcp import Tcp
 
 
-def transports(rdma: Rdma, streams: int = 1) -> dict[str, Transport]:
+def transports(rdma: Rdma, streams: int = 1, demand: str | None = None) -> dict[str, Transport]:
     tcp = Tcp(streams)
-    return {"cuda-ipc": CudaIpc(), "shm": Shm(), "process": Process(), "rdma": rdma, "tcp": tcp}
+    within_host: dict[str, Transport] = {"cuda-ipc": CudaIpc(), "shm": Shm(), "process": Process()}
+    return within_host | {"rdma": rdma if demand else rdma.with_fallback(tcp), "tcp": tcp}
 
 
 TRANSPORTS = tuple(transports(Rdma()))
