@@ -224,3 +224,67 @@ def test_a_stored_cluster_opens_whole(closing, tmp_path, name):
     assert nodes[1].store.mget(["on a", "on b", "new"]) == [1, 2, 3]
     nodes[1].kill()
     assert nodes[0].store.mget(["new", "on both"], default=None) == [3, 4 if "2" in name else None]
+
+
+def test_a_delete_that_is_answered_late_spares_a_newer_copy(cluster):
+    (a, b, _), directory = cluster.nodes, cluster.directory
+
+    def delete_unanswered():
+        """It fails to if a heartbeat's answer is the first that goes missing."""
+        a.store.set("key", "old", copies=3)
+        b.host.block(directory.host, arrivals_only=True)
+        deletion = thread.submit(b.store.delete, "key")
+        concurrent.futures.wait([deletion], 0.1)
+        if not directory.client.hexists("tensorferry:1:entries", "key"):
+            return deletion
+        b.host.unblock()
+        deletion.result(30)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        deletion = next(filter(None, (delete_unanswered() for _ in range(20))))
+        a.store.set("key", "new", copies=3)
+        b.host.unblock()
+        assert deletion.result(30) == 1
+    assert counts(cluster) == [1, 1, 1]
+
+
+def test_a_write_whose_node_joins_again_meanwhile_leaves_the_old_value(cluster):
+    (a, b, c), directory = cluster.nodes, cluster.directory
+    a.store.set("key", "old", copies=3)
+    stop(c)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        write = thread.submit(a.store.set, "key", LARGE, copies=3)
+        eventually(lambda: b.store.stats()["used"] > LARGE.nbytes)
+        for port in directory.ports_of(a):
+            directory.client.client_kill_filter(addr=f"{a.host.address}:{port}")
+        eventually(lambda: b.store.stats()["used"] < 4096)
+        soon(lambda: a.store.get("key"))
+        resume(c)
+        assert isinstance(write.exception(30), Unavailable)
+    assert b.store.get("key") == "old"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["the node is forgotten", "the directory restarts"])
+def test_a_write_whose_receipt_is_lost_does_not_replace_a_later_one(cluster, loss):
+    (a, b, _), directory = cluster.nodes, cluster.directory
+
+    def write_unanswered():
+        a.host.unblock()
+        soon(lambda: a.store.set("key", "old", copies=2))
+        a.host.block(directory.host, arrivals_only=True)
+        with pytest.raises(Unavailable):
+            a.store.set("key", "in doubt", copies=2)
+        return b.store.get("key") == "in doubt"
+
+    assert any(write_unanswered() for _ in range(5))
+    b.store.set("key", "later")
+    if "forgotten" in loss:
+        b.store.delete("key")
+        eventually(lambda: run_cli("forget", b.socket, a.address).returncode == 0, 30)
+    else:
+        directory.kill()
+        directory.start()
+        soon(lambda: b.store.get("key"))
+    cluster.mend()
+    assert a.store.mget(["key"], default=None) == [None if "forgotten" in loss else "later"]

@@ -7,6 +7,8 @@ import pytest
 
 from tensorferry import StoreFull, Unavailable
 from tensorferry.node.cluster.directory import Directory, Server
+from tensorferry.store.client import run_on
+from tensorferry.store.maintenance import drain_state
 from tests.cluster.loopback import LocalDirectory, LocalNode
 from tests.cluster.rig import PASSWORD, SERVER, soon
 from tests.net import certificates
@@ -40,8 +42,8 @@ def start_node(closing, primary):
 
 
 @contextlib.contextmanager
-def connected(url):
-    directory = Directory(Server(url), NODE, NODE)
+def connected(url, node=NODE):
+    directory = Directory(Server(url), node, node)
     try:
         yield directory
     finally:
@@ -214,3 +216,41 @@ def test_a_wrong_url_is_refused_without_its_password(url):
     with pytest.raises(ValueError, match="A directory is valkey://") as refusal:
         Server(url)
     assert PASSWORD not in str(refusal.value)
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_value_is_kept_whose_move_the_directory_lost(
+    primary, other, start_node, tmp_path, deleted
+):
+    source, target = start_node(tmp_path / "source"), start_node(tmp_path / "target")
+    source.store.set("key", "moved")
+    fork_from(primary, other)
+    run_on(source.store, drain_state, True)
+    eventually(lambda: not source.store.stats()["keys"], 30)
+    source.stop()
+    target.stop()
+    fail_back(primary, other)
+    source.start()
+    if deleted:
+        source.store.delete("key")
+    target.start()
+    assert source.store.mget(["key"], default=None) == [None if deleted else "moved"]
+    assert not primary.client.exists("tensorferry:1:orphans")
+
+
+def test_a_keeper_that_is_yet_to_announce_does_not_make_another_one_too_many(primary):
+    with connected(primary.url) as source, connected(primary.url, "b" * 16) as target:
+        source.ask("join", "127.0.0.1:1", source.run, [])
+        version = source.ask("write", ["key"], [1], "0", False, 0, "name", [])
+        target.ask("join", "127.0.0.1:2", target.run, [])
+        assert target.ask("hold", [["key", str(version), "1 0", True, False]]) == []
+
+
+def test_a_drain_moves_nothing_to_a_disk_that_fails(start_node, tmp_path):
+    source, target = start_node(tmp_path / "source"), start_node(tmp_path / "target")
+    source.store.set("key", bytes(100_000))
+    (tmp_path / "target/values").rmdir()
+    run_on(source.store, drain_state, True)
+    eventually(lambda: target.store.stats()["cluster"]["repaired_bytes"], 30)
+    eventually(lambda: not target.store.stats()["keys"])
+    assert source.store.stats()["keys"] == 1

@@ -35,11 +35,14 @@ _COUNTERS = {
 }
 _CLUSTER_GAUGES = {
     "live_nodes": ("live_nodes", "Live nodes, or 0 while this one cannot use the directory."),
+    "short": ("short_values", "The cluster's values that lack copies, or are on a draining node."),
+    "draining": ("draining", "1 while this node drains."),
 }
 _CLUSTER_COUNTERS = {
     "round_trips": "Round trips to the directory for clients' calls.",
     "fetches": "Values fetched from other nodes.",
     "fetched_bytes": "Bytes of the values fetched from other nodes.",
+    "repaired_bytes": "Bytes of the copies that this node has made up.",
 }
 _QUEUE_GAUGES = {
     "rows": ("rows", "Rows that some task has yet to acknowledge."),

@@ -39,14 +39,14 @@ def ask(
     call: Call,
     operation: str,
     *args: Any,
-    effect: Callable[[], object] | None = None,
+    effect: Callable[[Any], object] | None = None,
 ) -> Resumable[Any]:
-    """The operation's result. `effect` follows its success, even if the call has been cancelled."""
+    """The operation's result. `effect` gets it too, even if the call has been cancelled."""
     outcome: list[Any] = []
 
     def then(result: Any) -> None:
         if effect and not isinstance(result, Exception):
-            effect()
+            effect(result)
         outcome.append(result)
         calls.resume(call)
 

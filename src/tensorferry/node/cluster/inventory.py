@@ -1,7 +1,7 @@
 """Keeps what a node holds, and what the directory says that it holds, in step."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +62,7 @@ class Inventory:
         facts = write.sizes, lifetime(write.expires, write.copies), write.cache
         return write.keys, *facts, slot, name, stages
 
-    def rejoin(self, receipts: list[str], *, is_new: bool) -> list[str]:
+    def rejoin(self, receipts: list[str], *, may_be_lost: bool) -> list[str]:
         """End the writes that were in doubt. Returns every key, for a fresh account of them.
 
         A directory that has lost a write may have had the older value's keepers drop that. So one
@@ -70,7 +70,7 @@ class Inventory:
         """
         firsts = dict(map(str.split, receipts))
         for name, write in list(self.writes.items()):
-            if name in firsts or write.is_staged or not (is_new and write.copies > 1):
+            if name in firsts or write.is_staged or not (may_be_lost and write.copies > 1):
                 self.end_write(name, int(firsts.get(name, 0)))
         self._outbox.changed.clear()
         return self._contents.keys("", None)
@@ -93,15 +93,15 @@ class Inventory:
 
     def drop_stale(self, values: list[list[Any]], places: list[int] | Exception) -> None:
         if not isinstance(places, Exception):
-            stale = ((values[place][0], int(values[place][1])) for place in places)
+            stale = ((values[place][0], [int(values[place][1])]) for place in places)
             self._outbox.add_changed(self.drop(stale))
 
-    def drop(self, versions: Iterable[tuple[str, int | None]]) -> list[str]:
-        """Remove those that are here at that version, or at any for None. The directory knows."""
+    def drop(self, versions: Iterable[tuple[str, Container[int]]]) -> list[str]:
+        """Remove those that are here at one of their versions. The directory knows."""
         wanted = list(versions)
         found = self._contents.look_up([key for key, _ in wanted])
         pairs = zip(wanted, found, strict=True)
-        keys = [key for (key, version), each in pairs if each and version in (None, each.version)]
+        keys = [key for (key, stale), each in pairs if each and each.version in stale]
         if keys:
             self._replaced.keep(keys)
             self._contents.remove(keys)

@@ -178,7 +178,7 @@ class Member:
         """Only while no write is in doubt, or a notice could be applied before its write."""
         while self._notices:
             notices = self._notices.popleft()
-            self.inventory.drop(notice for notice in notices if notice[1])
+            self.inventory.drop((key, [version]) for key, version in notices if version)
             for key in (key for key, version in notices if not version):
                 self._watchers.wake(key)
 
@@ -243,7 +243,7 @@ class Member:
 
         floor, is_forgotten = directory.ask("floor") if is_new else (0, False)
         with self._lock:
-            keys = self.inventory.rejoin(receipts, is_new=is_new)
+            keys = self.inventory.rejoin(receipts, may_be_lost=is_new and not is_forgotten)
             self._apply_notices()  # Or a key that was deleted would be announced.
         kept: set[str] = set()
         for start in range(0, len(keys), BATCH_KEYS):
@@ -258,7 +258,13 @@ class Member:
             cursor, named = directory.ask("held", cursor or "0")
             if gone := [key for key in named if key not in kept]:
                 directory.ask("release", gone)
-        for name in list(self.inventory.writes):  # No call adds one while the node is joining.
-            first = directory.ask("write", *self.inventory.write_arguments(name, []))
+        for name, write in list(self.inventory.writes.items()):  # No call adds one meanwhile.
+            # With no floor, it may have taken effect, and these may be the values of later writes.
+            is_needless = not floor and all(directory.ask("look", write.keys)[0])
+            first = (
+                0
+                if is_needless
+                else directory.ask("write", *self.inventory.write_arguments(name, []))
+            )
             with self._lock:
                 self.inventory.end_write(name, first)

@@ -8,6 +8,7 @@ import random
 import time
 
 from tensorferry.arguments import size_variable
+from tensorferry.errors import Unavailable
 from tensorferry.net.reactor import Reactor, log
 from tensorferry.node.calls import Calls
 from tensorferry.node.cluster.directory import Entry, Holder, entries
@@ -104,4 +105,7 @@ class Repairs:
             tier.submit(tier.flush, on_flushed)
             while not flushed:
                 yield
+            if flushed[0]:
+                self._member.inventory.drop((key, [wanted[key].version]) for key in kept)
+                raise Unavailable(f"This node cannot flush what it would take over. {flushed[0]}")
         self._outbox.add_changed(keys)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from typing import Any
 
 from msgspec.structs import astuple
 
@@ -131,15 +132,16 @@ class ClusterStoreService(StoreService):
         return Reply(request.id, places)
 
     def _delete_everywhere(self, call: Call, request: protocol.Delete) -> Resumable[Reply]:
-        keys, version = list(dict.fromkeys(request.keys)), request.version
-        result = yield from ask(
-            self._member,
-            self._calls,
-            call,
-            "delete",
-            keys,
-            "" if version is None else str(version),
-            effect=lambda: self._member.inventory.drop((key, version) for key in keys),
+        keys, only = list(dict.fromkeys(request.keys)), request.version
+
+        def drop(result: list[Any]) -> None:
+            # Another node may have installed a later write before this answer came.
+            versions = range(result[0]) if only is None else [only]
+            self._member.inventory.drop((key, versions) for key in keys)
+
+        arguments = keys, "" if only is None else str(only)
+        _, *result = yield from ask(
+            self._member, self._calls, call, "delete", *arguments, effect=drop
         )
         return Reply(request.id, [sum(map(bool, entries(*result)))])
 

@@ -46,8 +46,11 @@ class Writes:
     def publish(self, call: Call, write: Write) -> Resumable[None]:
         """Whatever happens, the reservation is published or discarded."""
         staged: list[_Staged] = []
+        epoch = self._member.epoch
         try:
             yield from self._stage(call, write, staged)
+            if staged and epoch != self._member.epoch:  # The others let its stages go.
+                raise Unavailable("This node has joined again, so nothing was written. Try again.")
             submitted = self._submit(call, write, staged)
         except BaseException:
             self._arena.index.discard(write.reservation)

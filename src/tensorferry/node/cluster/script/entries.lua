@@ -87,9 +87,30 @@ local function keep(key, version, facts, keepers, others)
   return is_short
 end
 
+-- A value keeps its version when it moves, so a server that has lost writes may name the wrong
+-- keepers. One that loses its last is an *orphan*: absent, but not deleted, whatever a floor says.
+local highest_floor
+local function floor_of_any()
+  if not highest_floor then
+    highest_floor = 0
+    for _, tick in ipairs(call('HVALS', FLOORS)) do highest_floor = math.max(highest_floor, 2 * tick) end
+  end
+  return highest_floor
+end
+
+local function drop_floor(node)
+  if call('HDEL', FLOORS, node) == 1 and call('HLEN', FLOORS) == 0 then call('DEL', ORPHANS) end
+end
+
+local has_orphans
+local function orphan_version(key)
+  if has_orphans == nil then has_orphans = call('HLEN', ORPHANS) > 0 end
+  return has_orphans and call('HGET', ORPHANS, key)
+end
+
 local function replace(key, version, facts, keepers)
   local old, _, holders = read(key)
-  if old then invalidate(key, old, holders, me) end
+  if old then invalidate(key, old, holders, me) elseif orphan_version(key) then call('HDEL', ORPHANS, key) end
   if version % 2 == 0 then
     keep(key, version, facts, keepers, '')
   else
@@ -115,6 +136,7 @@ local function release(key, node)
   if #keepers > 0 then return keep(key, version, facts, keepers, others) end
   remove(key, facts)
   invalidate(key, version, others)
+  if tonumber(version) < floor_of_any() then call('HSET', ORPHANS, key, version) end
 end
 
 -- Returns the first of the versions, which rise by 2. They follow the clock, so that they go on
@@ -158,7 +180,8 @@ function operations.outcome(staged, writer, at, gives_up)
   return 0
 end
 
--- Returns the entries that it deleted. With a version other than '', only that one counts.
+-- Returns the lowest version that a later write can have, and the entries that it deleted.
+-- With a version other than '', only that one counts.
 function operations.delete(keys, only)
   local deleted = {}
   for _, key in ipairs(keys) do
@@ -167,9 +190,11 @@ function operations.delete(keys, only)
       remove(key, facts)
       invalidate(key, version, holders, me)
       table.insert(deleted, version .. ' ' .. facts .. ' ' .. holders)
+    elseif only == '' and orphan_version(key) then
+      call('HDEL', ORPHANS, key)
     end
   end
-  return {deleted, describe(deleted)}
+  return {2 * (call('GET', CLOCK) or 0), deleted, describe(deleted)}
 end
 
 function operations.scan(cursor, pattern)
@@ -194,6 +219,15 @@ function operations.watch(key)
   return look({key})
 end
 
+-- A keeper that is yet to announce may turn out not to have the value.
+local function count_settled(keepers)
+  local count, run = 0, string.match(call('INFO', 'server'), 'run_id:(%x+)')
+  for _, node in ipairs(keepers) do
+    if call('HGET', SETTLED, node) == run then count = count + 1 end
+  end
+  return count
+end
+
 -- Whether this node may go on holding the current version. A keeper too many may not.
 local function add_holder(key, version, facts, holders, own)
   if version % 2 == 1 then
@@ -202,7 +236,8 @@ local function add_holder(key, version, facts, holders, own)
   end
   local keepers, others, was_keeper = split(holders, me)
   if own then
-    if not was_keeper and #sort_keepers(keepers) >= copies_of(facts) then return false end
+    local sound, wanted = was_keeper and {} or sort_keepers(keepers), copies_of(facts)
+    if #sound >= wanted and count_settled(sound) >= wanted then return false end
     table.insert(keepers, me)
     if not was_keeper then call('ZREM', SHORT, key) end -- Another may then claim it at once.
   elseif #keepers == 0 then
@@ -227,7 +262,8 @@ function operations.hold(values)
     if current == version then
       call('SADD', P .. 'held:' .. me, key)
       if not add_holder(key, version, known, holders, own) then table.insert(stale, i - 1) end
-    elseif announced and tonumber(version) > tonumber(current or 0) then
+    elseif own and orphan_version(key) == version
+      or announced and tonumber(version) > tonumber(current or 0) then
       replace(key, version, facts, {me})
       newest = math.max(newest, math.floor(version / 2) + 1)
     else

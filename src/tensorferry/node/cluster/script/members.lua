@@ -12,7 +12,7 @@ end
 -- Returns true after the last step.
 local function forget(node)
   call('HDEL', SETTLED, node)
-  call('HDEL', FLOORS, node)
+  drop_floor(node)
   call('HDEL', EPOCHS, node)
   local keys = call('SRANDMEMBER', P .. 'held:' .. node, STEP)
   for _, key in ipairs(keys) do release(key, node) end
@@ -66,7 +66,7 @@ function operations.settle(run, queues, is_joining)
   end
   release_queues(me, kept)
   call('HSET', SETTLED, me, run)
-  call('HDEL', FLOORS, me)
+  drop_floor(me)
   call('SREM', FORGOTTEN, me)
   call('SREM', AWAITED, me)
   return call('SCARD', AWAITED)

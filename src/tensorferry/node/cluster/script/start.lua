@@ -5,7 +5,7 @@ local operation, me, epoch = ARGV[1], ARGV[2], ARGV[3]
 local call, P = redis.call, 'tensorferry:1:'
 local ENTRIES, LEASES, EPOCHS = P .. 'entries', P .. 'leases', P .. 'sessions'
 local ADDRESSES, SETTLED, REPLICATION = P .. 'addresses', P .. 'settled', P .. 'replication'
-local CLOCK, FLOORS = P .. 'clock', P .. 'floors'
+local CLOCK, FLOORS, ORPHANS = P .. 'clock', P .. 'floors', P .. 'orphans'
 local LEASE_MS, WATCH_MS, FORGET_MS = 5000, 15000, 86400000
 local STEP, ID_DIGITS = 1000, 16
 
