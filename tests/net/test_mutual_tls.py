@@ -93,8 +93,11 @@ def test_the_issuer_is_replaced_one_file_at_a_time_and_no_connection_is_refused(
         for name, paths in sides.items():
             paths[part].write_text("".join(pathlib.Path(each).read_text() for each in contents))
             assert probe(decode.endpoint.address, token)
+            assert probe(decode.endpoint.address, auth.Token())
             hand_over(prefill, decode, f"{name} {number}")
-    assert caplog.text.count("Keeping the TLS files that were read before") == 2
+    assert (
+        caplog.text.count("Keeping the TLS files that were read before") == 3
+    )  # Once for each use.
     tls(*files["issued"], new_ca[0])
     with pytest.raises(Unauthorized, match="refused this process's certificate"):
         probe(decode.endpoint.address, auth.Token())

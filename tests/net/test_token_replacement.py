@@ -104,6 +104,12 @@ def test_only_files_named_token_count(secret, here):
     assert [accepts(address, each) for each in ("old", "public")] == [True, False]
 
 
+def test_a_token_ends_when_its_file_is_emptied(secret, here):
+    address = here().endpoint.address
+    secret.write(token="\n", token2="new")
+    assert [accepts(address, each) for each in ("old", "new")] == [False, True]
+
+
 def test_the_most_tokens_fit_the_handshake(secret, here):
     secret.write(**{f"token{n}": str(n) for n in range(tokens.MAX_TOKENS)})
     address = here().endpoint.address

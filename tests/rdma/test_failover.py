@@ -1,5 +1,6 @@
 """Links go down and come back. rxe0 reaches only rxe1, and rxe2 only rxe3."""
 
+import errno
 import itertools
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tensorferry import KVLayout, PeerLost, Unavailable
 from tensorferry.transfer.rdma import nics, recovery
+from tensorferry.transfer.rdma.registry import Registry
 from tests.handoff.sides import join
 from tests.rdma.conftest import link_down
 from tests.rdma.sides import BIG, TABLE, Big, Counting, on
@@ -131,4 +133,21 @@ def test_staged_gpu_memory_goes_on_by_tcp_and_returns_to_rdma(double_gpu, here):
     prefill, decode = join(*(here(gpu=name == "rxe0", **on(name)) for name in ("rxe0", "rxe1")))
     with link_down(0):
         assert transfer(prefill, decode)[0] == "tcp"
+    await_whole(prefill, decode)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("on_gpu", ["rxe0", "rxe1"])
+def test_a_staging_slot_that_cannot_be_registered_counts_as_a_failed_nic(
+    double_gpu, here, monkeypatch, on_gpu
+):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOMEM, "no locked memory")
+
+    prefill, decode = join(*(here(gpu=name == on_gpu, **on(name)) for name in ("rxe0", "rxe1")))
+    with monkeypatch.context() as patch:
+        patch.setattr(Registry, "slot_keys", refuse)
+        transport, skipped = transfer(prefill, decode)
+    assert (transport, "cannot stage GPU memory" in skipped["rdma"]) == ("tcp", True)
     await_whole(prefill, decode)

@@ -23,7 +23,8 @@ class _File(NamedTuple):
     modified: int
 
 
-_Files = tuple[_File, ...]
+# For each use of some paths, the files that were last tried, and the last context that worked.
+_latest: dict[object, tuple[tuple[_File, ...], ssl.SSLContext]] = {}
 
 
 class Tls:
@@ -35,7 +36,6 @@ class Tls:
     def __init__(self, cert: str | None, key: str | None, ca: str, client_ca: str | None) -> None:
         self.cert, self.ca, self.client_ca = cert, ca, client_ca
         self._own = (cert, key or cert) if cert else ()
-        self._latest: dict[object, tuple[_Files, ssl.SSLContext]] = {}
 
     @classmethod
     def from_environment(cls) -> "Tls | None":
@@ -56,7 +56,7 @@ class Tls:
     def _load(self, make: Callable[..., ssl.SSLContext], *paths: str) -> ssl.SSLContext:
         """A renewal may write its files one by one, so the last that fitted stay until all do."""
         files, use = tuple(map(_file, paths)), (make, paths)
-        tried, context = self._latest.get(use, (None, None))
+        tried, context = _latest.get(use, (None, None))
         if context and files == tried:
             return context
         try:
@@ -66,9 +66,9 @@ class Tls:
                 raise
             log.warning("Keeping the TLS files that were read before. %s", error)
             if isinstance(error.__cause__, ssl.SSLError):  # Only other contents can mend that.
-                self._latest[use] = files, context
+                _latest[use] = files, context
         else:
-            self._latest[use] = files, context
+            _latest[use] = files, context
         return context
 
 

@@ -107,15 +107,20 @@ def _read_all(path: Path) -> list[bytes]:
             f"The folder {path} must have 1 to {MAX_TOKENS} files whose names start with 'token', "
             f"and has {len(files)}."
         )
-    return list(map(_read, files))
+    if not (keys := [_key(text) for text in map(_text, files) if text]):
+        raise ValueError(f"The tokens in {path} are all empty.")
+    return keys
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise Unauthorized(f"Cannot read the token in {path}: {error}.") from error
 
 
 def _read(path: Path) -> bytes:
-    try:
-        text = path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Unauthorized(f"Cannot read the token in {path}: {error}.") from error
-    if not text.strip():
+    if not (text := _text(path)):
         raise ValueError(f"The token in {path} is empty.")
     return _key(text)
 

@@ -1,6 +1,5 @@
 """`out=`: stored values, copied into the caller's own tensors."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,8 @@ from tensorferry.tensors.dlpack import OtherAccelerator, import_all, import_quic
 from tensorferry.tensors.dtypes import Array, dtype_name, numpy_name
 from tensorferry.tensors.frameworks import converter, framework_of
 from tensorferry.tensors.repeats import map_repeats
-from tensorferry.tensors.shard import Shard
+from tensorferry.transfer.boxes import plan_at_zero
 from tensorferry.transfer.plan import Plan
-from tensorferry.transfer.planner import Planner
 from tensorferry.transfer.regions import ADDRESS_SPACE, Place
 from tensorferry.transfer.windows import copy_locally
 
@@ -159,19 +157,12 @@ def _fill_strided(pairs: list[tuple[Array | DeviceArray, Array]], after: list[Ev
     for array, bits in pairs:
         device = array.device if isinstance(array, DeviceArray) else None
         plan = plans.setdefault(device, Plan([], []))
-        sides = _plan_at_zero(array.shape, array.itemsize, bits.strides, array.strides)
+        sides = plan_at_zero(array.shape, array.itemsize, bits.strides, array.strides)
         for whole, side, start in zip(plan, sides, (start_of(bits), start_of(array)), strict=True):
             whole.extend(pieces._replace(offsets=pieces.offsets + start) for pieces in side)
     for device, plan in plans.items():
         stored, wanted = (_native.Walk(ADDRESS_SPACE, side) for side in plan)
         copy_locally(Place(stored), Place(wanted, device))
-
-
-@functools.lru_cache(maxsize=256)
-def _plan_at_zero(shape: tuple[int, ...], itemsize: int, *strides: tuple[int, ...]) -> Plan:
-    """From a tensor with the first strides to one with the second, if both were at address 0."""
-    box = tuple(map(range, shape))
-    return Planner(*([Shard("", box, itemsize, 0, 0, each)] for each in strides)).plan()
 
 
 def _built(value: Any) -> Any:

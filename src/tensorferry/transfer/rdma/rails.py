@@ -4,6 +4,8 @@ import functools
 import itertools
 import mmap
 import threading
+import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from tensorferry._native import Gate, Walk
 from tensorferry.errors import Corrupt, PeerLost
+from tensorferry.net.dial import SET_UP_SECONDS
 from tensorferry.net.wire import Message, Wire
 from tensorferry.transfer.plan import Numbers, runs
 from tensorferry.transfer.rdma import gpu, memlock, messages
@@ -48,11 +51,14 @@ class Rails(NamedTuple):
     source_has_ports: bool = False
     source_has_usable_ports: bool = False
 
-    def without_failed(self) -> "Rails":
-        failed = {" to ".join(r.pair): r.queues.failure for r in self.working if r.queues.failure}
-        if not failed:
+    def without_failed(self, others: Mapping[int, str]) -> "Rails":
+        """`others` says, by number, why rails whose queue pairs are sound cannot be used."""
+        reasons = [rail.queues.failure or others.get(rail.number) for rail in self.working]
+        if not any(reasons):
             return self
-        working = [rail for rail in self.working if not rail.queues.failure]
+        pairs = list(zip(self.working, reasons, strict=True))
+        failed = {" to ".join(rail.pair): why for rail, why in pairs if why}
+        working = [rail for rail, why in pairs if not why]
         return self._replace(working=working, notes=self.notes | failed)
 
 
@@ -70,14 +76,20 @@ class Requests:
     def __init__(self, wire: Wire) -> None:
         self.wire, self.lock = wire, threading.Lock()
 
-    def ask(self, request: Message, answer: type[_M]) -> _M:
+    def ask(self, request: Message, answer: type[_M], seconds: float | None = None) -> _M:
+        """With `seconds`, the source may be silent for that long, whatever the wire allows."""
         with self.lock:
+            deadline = self.wire.deadline
             try:
+                if seconds and deadline is None:
+                    self.wire.deadline = time.monotonic() + seconds
                 self.wire.send(request)
                 return self.wire.receive(answer)
             except PeerLost:
                 self.wire.interrupt()  # A late answer would pass for that of the next request.
                 raise
+            finally:
+                self.wire.deadline = deadline
 
 
 class RailMaker:
@@ -104,7 +116,7 @@ class RailMaker:
         for _ in ("the chosen ports", "with spares"):
             numbers, priority = [rail.number for rail in connected], selection.fabric.priority
             ports = messages.Ports(selection.ports(), priority, numbers, failed)
-            offered = requests.ask(ports, messages.Proposals)
+            offered = requests.ask(ports, messages.Proposals, SET_UP_SECONDS)  # It registers.
             notes |= offered.notes
             made = self._connect_all(requests, selection, offered, notes)
             working = [rail for rail in connected if rail.number in offered.kept]

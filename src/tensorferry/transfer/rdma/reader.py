@@ -46,6 +46,7 @@ class ReaderEnd(Puller):
         weakref.finalize(self, os.close, self._wakeup).atexit = False
         self._requests, self._closed = Requests(wire), False
         self._fallback: Puller | None = None
+        self._cannot_stage: dict[int, str] = {}  # Why, by the rail's number.
         maker = RailMaker(pool, registry, regions[-1].address, self._wakeup)
         self._maker: RailMaker | None = maker
         self._buffers = maker.buffers
@@ -120,7 +121,7 @@ class ReaderEnd(Puller):
             self._recovery.running.release()
 
     def _drop_failed(self) -> None:
-        if (rails := self.rails.without_failed()) is not self.rails:
+        if (rails := self.rails.without_failed(self._cannot_stage)) is not self.rails:
             self.rails = rails
             self._recovery.note_failure()
             log.warning("RDMA from %s: %s", self._requests.wire.peer, listed(rails.notes))
@@ -131,7 +132,7 @@ class ReaderEnd(Puller):
             for rail in self.rails.working:
                 if rail.number not in kept:  # It stood in for a NIC that is back.
                     rail.queues.close()
-            self.rails = made.without_failed()
+            self.rails = made.without_failed(self._cannot_stage)
         if self.rails.notes and self._maker:
             attempt = functools.partial(self._make_rails, self._maker, self.rails.working)
             self._recovery.start_if_due(attempt, self._close_requests)
@@ -161,6 +162,8 @@ class ReaderEnd(Puller):
             window = wire.receive(messages.Window)
             if not window.nbytes:
                 raise Corrupt("a window is malformed")
+            for number in {rail.number for rail in self.rails.working} - window.keys.keys():
+                self._cannot_stage[number] = "the source cannot stage GPU memory for it"
             rails = (rail for rail in self.rails.working if rail.number in window.keys)
             routes = [(rail, key_table(window.keys[rail.number])) for rail in rails]
             part = destination.part(position, window.nbytes)
@@ -184,8 +187,8 @@ class ReaderEnd(Puller):
             verbs().read(keyed, there, here, gate, self._wakeup)
 
         def into_slot(chunk: Array, position: int) -> None:
-            keys = functools.partial(self._registry.slot_keys, chunk=chunk, exposed=False)
-            read(source.part(position, chunk.nbytes), Walk.over([chunk]), lambda r: keys(r.nic))
+            keys = functools.partial(self._slot_keys, chunk)
+            read(source.part(position, chunk.nbytes), Walk.over([chunk]), keys)
 
         walk, device = destination
         if device is not None and not self.rails.is_direct:
@@ -199,6 +202,13 @@ class ReaderEnd(Puller):
             read(source, walk)
         else:
             read_through(self._buffers, source, walk, gate, read)
+
+    def _slot_keys(self, chunk: Array, rail: Rail) -> Keys | None:
+        try:
+            return self._registry.slot_keys(rail.nic, chunk, exposed=False)
+        except OSError as error:  # Its device may have been reset.
+            self._cannot_stage[rail.number] = f"it cannot stage GPU memory ({error.strerror})"
+            return None
 
     def _is_registered(self, walk: Walk) -> bool:
         """A walk lies either wholly within the pool, or wholly outside it."""

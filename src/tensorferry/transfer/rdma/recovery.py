@@ -1,5 +1,6 @@
 """Looks for NICs that have come back, on a thread, so that no transfer waits for that."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,20 +16,20 @@ class Recovery:
     """Only transfers start attempts, so an idle connection does nothing.
 
     The delay doubles with each attempt, whatever its outcome: a NIC that keeps failing and
-    returning costs a transfer seconds each time. It starts again after a quiet minute.
+    returning costs a transfer seconds each time. It starts again after a minute with no failure.
     """
 
     def __init__(self) -> None:
         self.running = threading.Lock()  # Held during an attempt.
         self._outcome: Rails | None = None
-        self._delay, self._last = FIRST_DELAY, time.monotonic()
-        self._due = self._last + self._delay
+        self._delay, self._failed_at = FIRST_DELAY, -math.inf
+        self._due = time.monotonic() + self._delay
 
     def note_failure(self) -> None:
         now = time.monotonic()
-        if now - self._last > 2 * MAX_DELAY:
+        if now - self._failed_at > 2 * MAX_DELAY:
             self._delay = FIRST_DELAY
-        self._due = now + self._delay
+        self._failed_at, self._due = now, now + self._delay
 
     def take_outcome(self) -> Rails | None:
         if (outcome := self._outcome) is not None:
@@ -55,6 +56,6 @@ class Recovery:
             self._end_attempt()
 
     def _end_attempt(self) -> None:
-        self._last, self._delay = time.monotonic(), min(2 * self._delay, MAX_DELAY)
-        self._due = self._last + self._delay
+        self._delay = min(2 * self._delay, MAX_DELAY)
+        self._due = time.monotonic() + self._delay
         self.running.release()

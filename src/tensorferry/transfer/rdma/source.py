@@ -199,8 +199,12 @@ class SourceEnd(Server):
                     keys[number] = slot.table.tolist()
                 except OSError as error:  # Its device may have been reset.
                     log.warning("Cannot stage GPU memory for %s: %s", rail.nic, error)
-            wire.send(messages.Window(address_of(chunk), chunk.nbytes, keys))
-            wire.receive(messages.Taken)
+            try:
+                wire.send(messages.Window(address_of(chunk), chunk.nbytes, keys))
+                wire.receive(messages.Taken)
+            except BaseException:
+                self._keep_only([])  # No hold covers the slot, which another transfer now gets.
+                raise
 
         try:
             walk, device = self._regions.resolve(read.pieces)

@@ -106,6 +106,7 @@ class Sender:
     @contextlib.contextmanager
     def _dial(self, address: str) -> Iterator[tuple[Wire, _Peer, Clocks]]:
         with self._listener.dial(address, self._settings.transport != "tcp", None) as wire:
+            wire.watch_liveness()
             theirs = wire.receive(Registered)
             clocks = Clocks(theirs.clock, time.monotonic())
             self._peers[address] = peer = _Peer(theirs.generation, Placed(theirs.regions))
