@@ -4,6 +4,9 @@ from benchmarks.report.grid import Column, Row, grid
 
 HANDOFF, INTO, COMPARING = "hand-off", "read into out", "put, take and compare"
 TRANSPORTS = "shm", "process", "tcp"
+SGLANG_TABLES = "same TP", "same TP, fresh pools", "TP 2 to 1", "TP 1 to 4"
+MODEL, END_TO_END = "Qwen3-0.6B", "publish and load"
+EXPERTS = "experts on one rank", "experts split over all"
 
 
 def costs(job, workload, tenfold):
@@ -60,6 +63,15 @@ def resharding(results):
         Column("TP 1 to 4", "tensorferry, TP 1 to 4"),
     ]
     return grid(results, "GB/s", columns, rows)
+
+
+def sglang(results):
+    columns = [Column(f"`{each}`", f"tensorferry, {each}") for each in ("process", "tcp")]
+    rows = [
+        Row(name[0].upper() + name[1:], f"SGLang, {name}", HANDOFF, "GB/s")
+        for name in SGLANG_TABLES
+    ]
+    return grid(results, "GB/s", [*columns, Column("Mooncake TCP", "Mooncake")], rows)
 
 
 def busy(results):
@@ -154,9 +166,19 @@ def cluster(results):
     return grid(results, "", columns, rows + costs(INTO, "remote 64 MiB", "remote 640 MiB"))
 
 
+def copies(results):
+    rows = [
+        Row("`set` of 64 MiB with two copies", "64 MiB, copies", "write with two copies"),
+        Row("One transfer of it, in a `get`", "64 MiB, copies", "read from another node"),
+        Row("From a keeper's kill until a read has returned", "after a kill", "read"),
+        Row("From that kill until 1 GiB has its copies again", "after a kill", "whole"),
+    ]
+    return grid(results, "", [Column("Ours", "tensorferry")], rows)
+
+
 def directory(results):
-    jobs = "set", "first get", "later get", "delete"
-    titles = "`set`", "First `get` elsewhere", "Later `get`", "`delete`"
+    jobs = "set", "set with copies", "first get", "later get", "delete"
+    titles = "`set`", "With two copies", "First `get` elsewhere", "Later `get`", "`delete`"
     columns = [Column(t, "tensorferry", job=job) for t, job in zip(titles, jobs, strict=True)]
     rows = [Row(name, name, "") for name in ("1 key a call", "256 keys a call")]
     rows.append(Row("Memory added", "directory's memory", "", "memory"))
@@ -191,6 +213,38 @@ def backlog(results):
     return grid(results, "", columns, rows)
 
 
+def weights(results):
+    columns = [
+        Column("Ours", "tensorferry"),
+        Column("Ray", "Ray"),
+        Column("DCP", "torch.distributed.checkpoint"),
+        Column("gloo", "gloo"),
+        Column("Bare copy", "bare copy"),
+    ]
+    rows = [
+        Row("The trainer's stall", MODEL, "publish"),
+        Row("The engine's pause", MODEL, "load"),
+        Row("End to end", MODEL, END_TO_END),
+        Row("The trainer's extra memory", f"{MODEL}, extra memory", "publish", "memory"),
+        Row("The engine's extra memory", f"{MODEL}, extra memory", "load", "memory"),
+    ]
+    return grid(results, "", columns, rows)
+
+
+def fleet(results):
+    columns = [Column("1 engine host", "tensorferry, 1"), Column("8", "tensorferry, 8")]
+    rows = [
+        Row("Until all have the version", "engine hosts", "fetch"),
+        Row("Sent by the trainer's host", "engine hosts", "sent by the trainer", "memory"),
+    ]
+    return grid(results, "", columns, rows)
+
+
+def planning(results):
+    columns = [Column(f"A {job} version", "tensorferry", job=job) for job in ("first", "later")]
+    return grid(results, "", columns, [Row(name.capitalize(), name, "") for name in EXPERTS])
+
+
 def files(results):
     columns = [Column("Ours", "tensorferry"), Column("safetensors", "safetensors")]
     rows = [
@@ -206,6 +260,6 @@ def files(results):
     return grid(results, "", [*columns, Column("Bare", "bare")], rows)
 
 
-TABLES = kv, hybrid, resharding, busy, flows, tls, rdma, prefix, vllm
-TABLES += store, keys, cluster, directory
-TABLES += queue, backend, backlog, files
+TABLES = kv, hybrid, resharding, sglang, busy, flows, tls, rdma, prefix, vllm
+TABLES += store, keys, cluster, copies, directory
+TABLES += queue, backend, backlog, weights, fleet, planning, files

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.report.grid import amount, duration, figure, table
-from benchmarks.report.tables import HANDOFF, INTO, TRANSPORTS
+from benchmarks.report.tables import (
+    END_TO_END,
+    EXPERTS,
+    HANDOFF,
+    INTO,
+    MODEL,
+    SGLANG_TABLES,
+    TRANSPORTS,
+)
 
 LAYERS = 32
 KV_WORKLOADS = "KV", "KV small"
@@ -118,6 +126,16 @@ def _pieces(results):
     yield Target("`tcp` with each flow capped, to one flow: clear, TLS", values, [3.5] * 2)
 
 
+def _sglang(results):
+    for transport, bound in ("process", 2), ("tcp", 1.2):
+        values = [
+            speedup(results, f"SGLang, {name}", HANDOFF, f"tensorferry, {transport}", "Mooncake")
+            for name in SGLANG_TABLES
+        ]
+        text = f"SGLang's tables, `{transport}` to Mooncake: {'; '.join(SGLANG_TABLES)}"
+        yield Target(text, values, [bound] * len(values))
+
+
 def _busy(results):
     def against(workload, job, loads, idle):
         ours = (f"tensorferry, {load}" for load in loads)
@@ -175,6 +193,32 @@ def _cluster(results):
     yield Target("First remote 1 KiB read to Mooncake: cache value, plain key", values, [1, 0.7])
 
 
+def _copies(results):
+    jobs, ours = ("write with two copies", "read from another node"), "tensorferry"
+    share = speedup(results, "64 MiB, copies", jobs[0], ours, ours, jobs[1])
+    yield Target("A write with two copies, of one transfer", [share], [0.8], percent)
+    values = [results.find("after a kill", job, ours).median for job in ("read", "whole")]
+    yield Target("After a kill: a read, 1 GiB whole again", values, [2, 20], duration, True)
+
+
+def _weights(results):
+    jobs, ours = ("publish", "load"), "tensorferry"
+    values = [speedup(results, MODEL, job, ours, "bare copy") for job in jobs]
+    yield Target("Weights, of a bare copy: publish, load", values, [0.8] * 2, percent)
+    extra = [results.find(f"{MODEL}, extra memory", job, ours) for job in jobs]
+    values = [each.memory and each.memory / each.size for each in extra]
+    yield Target("Extra memory, of the model: publish, load", values, [0.05] * 2, percent, True)
+    peers = "gloo", "torch.distributed.checkpoint", "Ray"
+    values = [speedup(results, MODEL, END_TO_END, ours, peer) for peer in peers]
+    yield Target("Weights end to end, to gloo, DCP, Ray", values, [10, 3, 2])
+    growth = speedup(results, "engine hosts", "fetch", f"{ours}, 1", f"{ours}, 8")
+    yield Target("Time for 8 engine hosts, to one", [growth], [2], at_most=True)
+    for job, bound in ("first", 1), ("later", 0.05):
+        values = [results.find(name, job, ours).median for name in EXPERTS]
+        text = f"Planning a {job} version: {', '.join(EXPERTS)}"
+        yield Target(text, values, [bound] * 2, duration, True)
+
+
 def _queue(results):
     values = [
         speedup(results, "1,024 samples", "put and take", f"tensorferry, {each}", "TransferQueue")
@@ -200,6 +244,6 @@ def _files(results):
 
 
 def targets(results):
-    groups = _handoff, _pieces, _busy, _store, _cluster, _queue, _files
+    groups = _handoff, _pieces, _sglang, _busy, _store, _cluster, _copies, _queue, _weights, _files
     rows = [target.cells() for group in groups for target in group(results)]
     return table(["", ">Target", ">Measured", "Result"], rows)

@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import pickle
 import re
 import time
 
@@ -82,13 +81,13 @@ class Rank:
             native_copier(),
             noise(sum(a.nbytes for a in self.arrays.values())),
         )
-        self.publish_bare(None)
+        self.publish_bare()
         self.received = torch.zeros(max(map(np.prod, SHAPES.values())), dtype=torch.bfloat16)
 
-    def timed(self, method, *arguments):
+    def timed(self, method):
         started = time.monotonic()
-        result = getattr(self, method)(*arguments)
-        return started, time.monotonic(), result
+        getattr(self, method)()
+        return started, time.monotonic()
 
     def wipe(self):
         for array in self.arrays.values():
@@ -101,27 +100,27 @@ class Rank:
         """How far the call raises the process's peak, less the store's pages that it maps."""
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         before = _memory("VmRSS") - _memory("RssShmem")
-        getattr(self, method)(None)
+        getattr(self, method)()
         return max(0, _memory("VmHWM") - _memory("RssShmem") - before)
 
-    def publish_tensorferry(self, _):
+    def publish_tensorferry(self):
         self.version += 1
         self.sync.publish(self.version, self.tensors, self.rank, 2)
 
-    def load_tensorferry(self, _):
+    def load_tensorferry(self):
         with self.sync.open() as weights:
             weights.copy_to(self.tensors)
 
-    def publish_bare(self, _):
+    def publish_bare(self):
         self.copier(list(self.arrays.values()), [self.buffer])
 
-    def load_bare(self, _):
+    def load_bare(self):
         self.copier([self.buffer], list(self.arrays.values()))
 
-    def publish_checkpoint(self, _):
+    def publish_checkpoint(self):
         self.checkpoint.save(self.tensors, checkpoint_id=self.path, process_group=self.group)
 
-    def load_checkpoint(self, _):
+    def load_checkpoint(self):
         self.checkpoint.load(self.tensors, checkpoint_id=self.path, process_group=self.group)
 
     def start_ray(self, address):
@@ -135,17 +134,33 @@ class Rank:
                 "include_dashboard": False,
             }
         self.ray = ray
-        return ray.init(address or "local", **options).address_info["gcs_address"]
+        context = ray.init(address or "local", namespace="bench", **options)
 
-    def publish_ray(self, _):
-        self.reference = self.ray.put(self.arrays)
-        return self.ray.cloudpickle.dumps(self.reference)
+        @ray.remote(num_cpus=0)
+        class References:
+            """Each trainer rank's latest. They are in lists, or Ray would fetch their values."""
+
+            def __init__(self):
+                self.by_rank = {}
+
+            def set(self, rank, references):
+                self.by_rank[rank] = references
+
+            def all(self):
+                return [self.by_rank[rank][0] for rank in (0, 1)]
+
+        self.references = References.options(name="references", get_if_exists=True).remote()
+        ray.get(self.references.set.remote(self.rank, []))
+        return context.address_info["gcs_address"]
+
+    def publish_ray(self):
+        self.ray.get(self.references.set.remote(self.rank, [self.ray.put(self.arrays)]))
 
     def free_ray(self):
-        self.ray.internal.free([self.reference])
+        self.ray.get(self.references.set.remote(self.rank, []))
 
-    def load_ray(self, references):
-        shards = self.ray.get(list(map(pickle.loads, references)))
+    def load_ray(self):
+        shards = self.ray.get(self.ray.get(self.references.all.remote()))
         for name, out in self.arrays.items():
             if (axis := engine_axis(name)) == 0:
                 out[...] = shards[self.rank % 2][name]

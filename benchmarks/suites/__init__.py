@@ -8,6 +8,7 @@ SUITES = {
     "kv-10x": ("kv:tenfold", 3),
     "kv-hybrid": ("hybrid:usual", 25),
     "resharding": ("kv:resharding", 21),
+    "sglang": ("sglang:tables", 9),
     "busy": ("busy:usual", 9),
     "flows": ("flows:capped", 5),
     "prefix": ("prefix:copies", 15),

@@ -28,11 +28,11 @@ LINK = "500mbit"
 
 
 def together(workers, *call):
-    """The seconds from the first one's start to the last one's end, and their results."""
+    """The seconds from the first one's start to the last one's end."""
     for worker in workers:
         worker.start(*call)
-    starts, ends, *results = zip(*(worker.result(600) for worker in workers), strict=True)
-    return max(ends) - min(starts), results
+    starts, ends = zip(*(worker.result(600) for worker in workers), strict=True)
+    return max(ends) - min(starts)
 
 
 class Way(Contender):
@@ -43,7 +43,6 @@ class Way(Contender):
     def __init__(self, ranks, name, jobs=("publish", "load", BOTH)):
         super().__init__(*jobs)
         self.ranks, self.trainers, self.engines, self.name = ranks, ranks[:2], ranks[2:], name
-        self.published = None
 
     def prepare(self, job):
         if job != "publish":
@@ -52,11 +51,9 @@ class Way(Contender):
     def run(self, job):
         seconds = 0
         if job != "load":
-            seconds, [self.published] = together(
-                self.trainers, "timed", f"publish_{self.name}", None
-            )
+            seconds = together(self.trainers, "timed", f"publish_{self.name}")
         if job != "publish":
-            seconds += together(self.engines, "timed", f"load_{self.name}", self.published)[0]
+            seconds += together(self.engines, "timed", f"load_{self.name}")
         return [seconds]
 
     def verify(self, job):
@@ -87,7 +84,7 @@ class Checkpoint(Way):
 
 class Broadcast(Way):
     def run(self, job):
-        return [together(self.ranks, "timed", "broadcast")[0]]
+        return [together(self.ranks, "timed", "broadcast")]
 
 
 def usual(rounds):
@@ -138,7 +135,7 @@ def fleet(rounds):
         for version, (_, count) in enumerate(itertools.product(range(rounds), samples)):
             expected, engines = hosts[0].call("publish", version), hosts[1 : 1 + count]
             before = _sent(cluster.nodes[0].host)
-            seconds, _ = together(engines, "fetch")
+            seconds = together(engines, "fetch")
             samples[count].append((seconds, _sent(cluster.nodes[0].host) - before))
             for engine in engines:
                 engine.start("digest")

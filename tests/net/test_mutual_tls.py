@@ -95,9 +95,7 @@ def test_the_issuer_is_replaced_one_file_at_a_time_and_no_connection_is_refused(
             assert probe(decode.endpoint.address, token)
             assert probe(decode.endpoint.address, auth.Token())
             hand_over(prefill, decode, f"{name} {number}")
-    assert (
-        caplog.text.count("Keeping the TLS files that were read before") == 3
-    )  # Once for each use.
+    assert caplog.text.count("Keeping the TLS files that were read before") == 3
     tls(*files["issued"], new_ca[0])
     with pytest.raises(Unauthorized, match="refused this process's certificate"):
         probe(decode.endpoint.address, auth.Token())
