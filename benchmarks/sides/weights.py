@@ -4,6 +4,7 @@ import functools
 import pathlib
 import re
 import time
+import tracemalloc
 
 import numpy as np
 
@@ -97,11 +98,17 @@ class Rank:
         check(digest(self.arrays.values()) == self.expected)
 
     def extra_memory(self, method):
-        """How far the call raises the process's peak, less the store's pages that it maps."""
+        """How far the call raises the process's peak, less the store's pages that it maps.
+
+        Small allocations reuse pages and so raise nothing. It is at least what Python traces.
+        """
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         before = _memory("VmRSS") - _memory("RssShmem")
+        tracemalloc.start()
         getattr(self, method)()
-        return max(0, _memory("VmHWM") - _memory("RssShmem") - before)
+        _, traced = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return max(traced, _memory("VmHWM") - _memory("RssShmem") - before)
 
     def publish_tensorferry(self):
         self.version += 1

@@ -106,9 +106,7 @@ def usual(rounds):
         yield from interleave(MODEL, NBYTES, contenders, rounds)
         for job, some in ("publish", ranks[:2]), ("load", ranks[2:]):
             extra = sum(rank.call("extra_memory", f"{job}_tensorferry") for rank in some)
-            yield Measurement(
-                f"{MODEL}, extra memory", job, "tensorferry", NBYTES, memory=max(1, extra)
-            )
+            yield Measurement(f"{MODEL}, extra memory", job, "tensorferry", NBYTES, memory=extra)
 
 
 def _limit(host, device):

@@ -68,25 +68,37 @@ def is_dtensor(value: object) -> bool:
 
 def local_shards(dtensor: Any) -> list[Shard]:
     """Views of what this rank holds: one box, several for a strided sharding, or none."""
-    mesh, shape = dtensor.device_mesh, tuple(dtensor.shape)
-    splits = [(n, split) for n, each in enumerate(dtensor.placements) if (split := _split(each))]
+    mesh, splits = dtensor.device_mesh, tuple(map(_split, dtensor.placements))
     if (coordinate := mesh.get_coordinate()) is None:
         return []
-    runs = _runs(shape, tuple((*split, mesh.size(n), coordinate[n]) for n, split in splits))
     local = dtensor._local_tensor
     if type(local).__name__ == "AsyncCollectiveTensor":
         local = local.wait()
-    if (held := tuple(local.shape)) != (extent := tuple(sum(n for *_, n in r) for r in runs)):
+    shards = []
+    for position, part in _boxes(dtensor.shape, local.shape, splits, mesh.shape, *coordinate):
+        shards.append(shard := Shard.__new__(Shard))  # Its checks would take most of the time.
+        shard.tensor, shard._position = local.detach()[part] if part else local, position
+    return shards
+
+
+@functools.lru_cache(maxsize=1024)
+def _boxes(
+    shape: Axes, held: Axes, splits: tuple[tuple[int, int] | None, ...], mesh: Axes, *place: int
+) -> list[tuple[Position, tuple[slice, ...] | None]]:
+    """Each box's position, and its part of the local tensor, or None for all of that."""
+    shape, held = tuple(shape), tuple(held)
+    runs = _runs(shape, [(*each, mesh[n], place[n]) for n, each in enumerate(splits) if each])
+    if held != (extent := tuple(sum(n for *_, n in r) for r in runs)):
         raise ValueError(
             f"its placements give this rank a shard of shape {extent}, but it holds {held}. "
             "Pass a Shard with the true offset."
         )
-    shards = []
+    boxes = []
     for box in itertools.product(*runs):
-        is_all = all(count == length for (*_, count), length in zip(box, held, strict=True))
-        view = local if is_all else local.detach()[tuple(slice(a, a + n) for _, a, n in box)]
-        shards.append(Shard(view, shape, [start for start, _, _ in box]))
-    return shards
+        is_all = tuple(count for *_, count in box) == held
+        part = None if is_all else tuple(slice(at, at + count) for _, at, count in box)
+        boxes.append((_shared((shape, tuple(start for start, _, _ in box))), part))
+    return boxes
 
 
 def _split(placement: Any) -> tuple[int, int] | None:
@@ -102,10 +114,7 @@ def _split(placement: Any) -> tuple[int, int] | None:
     return None if kind == "Replicate" else (placement.dim, getattr(placement, "split_factor", 1))
 
 
-@functools.lru_cache(maxsize=1024)
-def _runs(
-    shape: Axes, splits: tuple[tuple[int, int, int, int], ...]
-) -> list[list[tuple[int, int, int]]]:
+def _runs(shape: Axes, splits: list[tuple[int, int, int, int]]) -> list[list[tuple[int, int, int]]]:
     """For each axis, the stretches that a rank holds: their global start, local start and length.
 
     Each split is an axis, its stretches, the number of ranks, and this one's place among them.

@@ -204,6 +204,8 @@ class OpenVersion:
         starts = [
             address_of(v) + len(group.frame(n).header) for n, v in enumerate(self._packs[number])
         ]
+        if len(starts) == 1:  # Most groups, for which the division would be most of the work.
+            return Located(slots * group.slot_bytes, starts[0] + offset, strides)
         packs, within = np.divmod(slots, group.per_pack)
         return Located(np.array(starts)[packs] + within * group.slot_bytes, offset, strides)
 
