@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from benchmarks.report.tables import HANDOFF, INTO
+from benchmarks.report.tables import END_TO_END, HANDOFF, INTO, MODEL
 from benchmarks.report.targets import speedup
 
 _TCP, _STORES = ("NIXL, TCP", "Mooncake"), ("Ray", "Redis", "Mooncake")
+_WEIGHTS = "Ray", "torch.distributed.checkpoint", "gloo"
 
 # Label, workload, job, ours, and the peers.
 _COMPARISONS = [
@@ -14,6 +15,7 @@ _COMPARISONS = [
     ("256 MiB of KV, TCP", "KV", HANDOFF, "tensorferry, tcp", _TCP),
     ("8 KiB of KV, shared memory", "2 x 4 KiB", HANDOFF, "tensorferry, shm", ["NIXL"]),
     ("8 KiB of KV, TCP", "2 x 4 KiB", HANDOFF, "tensorferry, tcp", _TCP),
+    ("SGLang's KV, TCP", "SGLang, same TP", HANDOFF, "tensorferry, tcp", ["Mooncake"]),
     *(
         (f"Store, {job} {name}", name, job, "tensorferry, numpy", _STORES)
         for name in ("64 MiB", "256 x 64 KiB", "1 KiB")
@@ -30,6 +32,7 @@ _COMPARISONS = [
         "tensorferry, torch",
         ["TransferQueue"],
     ),
+    ("Weight sync, 1.1 GiB", MODEL, END_TO_END, "tensorferry", _WEIGHTS),
     ("Open a 500 MB file", "500 MB", "open", "tensorferry, torch", ["safetensors, torch"]),
     ("Save a 500 MB file", "500 MB", "save", "tensorferry, torch", ["safetensors, torch"]),
 ]

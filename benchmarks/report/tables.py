@@ -185,6 +185,14 @@ def directory(results):
     return grid(results, "For each key", columns, rows)
 
 
+def heartbeat(results):
+    rows = [
+        Row("A heartbeat", "heartbeat", "usual"),
+        Row("The first after a node has come or gone", "heartbeat", "changed"),
+    ]
+    return grid(results, "Among 1,000 members", [Column("Ours", "tensorferry")], rows)
+
+
 def queue(results):
     columns = [Column(f"Ours ({each})", f"tensorferry, {each}") for each in ("numpy", "torch")]
     columns += [Column("TransferQueue", "TransferQueue"), Column("Bare copy", "bare copy")]
@@ -261,5 +269,5 @@ def files(results):
 
 
 TABLES = kv, hybrid, resharding, sglang, busy, flows, tls, rdma, prefix, vllm
-TABLES += store, keys, cluster, copies, directory
+TABLES += store, keys, cluster, copies, directory, heartbeat
 TABLES += queue, backend, backlog, weights, fleet, planning, files

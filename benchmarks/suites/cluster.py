@@ -15,6 +15,7 @@ from benchmarks.sides.store import Values
 from benchmarks.suites.kv import MOONCAKE_TCP
 from benchmarks.suites.sockets import BareSockets
 from benchmarks.suites.store import TENFOLD, start_mooncake_master
+from tests.cluster.loopback import LocalDirectory, connected
 from tests.cluster.rig import Cluster
 from tests.hosts import switched
 
@@ -110,6 +111,11 @@ def tenfold(rounds):
     return compare(TENFOLD, rounds)
 
 
+def _used(server):
+    info = server.client.info("cpu", "memory")
+    return np.array([info["used_cpu_sys"] + info["used_cpu_user"], info["used_memory"]])
+
+
 class Directory(Contender):
     """Its times are the server's own processor time for a key, with the work that follows a call.
 
@@ -135,15 +141,13 @@ class Directory(Contender):
             "set with copies": lambda keys: far.mset(keys, keys, copies=2),
             "delete": lambda keys: far.delete(*keys),
         }
-        before = self._used()
+        before = _used(self.cluster.directory)
         self.got = list(map(writes.get(job, near.mget), self.batches))
         time.sleep(0.1)
-        seconds, self.added[job] = (self._used() - before) / (self.size * self.calls)
+        seconds, self.added[job] = (_used(self.cluster.directory) - before) / (
+            self.size * self.calls
+        )
         return [seconds]
-
-    def _used(self):
-        info = self.cluster.directory.client.info("cpu", "memory")
-        return np.array([info["used_cpu_sys"] + info["used_cpu_user"], info["used_memory"]])
 
     def verify(self, job):
         if job.endswith("get"):
@@ -152,7 +156,21 @@ class Directory(Contender):
             check((self.batches[-1][-1] in self.cluster.stores[1]) == job.startswith("set"))
 
 
+def _heartbeats(rounds):
+    """The server's time for one. The other members are only leases, which is all that it reads."""
+    with LocalDirectory() as server, connected(server.url) as node:
+        server.client.zadd("tensorferry:1:leases", {f"{n:016x}": 1 << 60 for n in range(999)})
+        node.ask("join", "127.0.0.1:1", node.run, [])
+        for job, tag in ("usual", node.ask("beat", "0 0 0", "")[0]), ("changed", ""):
+            before = _used(server)[0]
+            for _ in range(500 * rounds):
+                node.ask("beat", "0 0 0", tag)
+            seconds = float(f"{(_used(server)[0] - before) / (500 * rounds):.4g}")
+            yield Measurement("heartbeat", job, "tensorferry", 1, rounds, 500 * rounds, seconds)
+
+
 def directory(rounds):
+    yield from _heartbeats(rounds)
     with contextlib.closing(Cluster(2, "256MiB", disks=0)) as cluster:
         for name, size, calls in (("1 key a call", 1, 500), ("256 keys a call", 256, 40)):
             contender = Directory(cluster, size, calls)

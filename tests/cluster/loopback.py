@@ -11,8 +11,11 @@ import tempfile
 import valkey
 
 from tensorferry import Store
+from tensorferry.node.cluster.directory import Directory, Server
 from tests.cluster.rig import SERVER, Process
 from tests.support import eventually
+
+NODE = "a" * 16
 
 
 class LocalDirectory(Process):
@@ -61,6 +64,16 @@ class LocalDirectory(Process):
 
     def promote(self):
         self.client.replicaof("no", "one")
+
+
+@contextlib.contextmanager
+def connected(url, node=NODE):
+    directory = Directory(Server(url), node, node)
+    try:
+        yield directory
+    finally:
+        directory.close()
+        directory.listen(lambda _: None)
 
 
 class LocalNode(Process):

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from tensorferry import StoreFull, Unavailable
-from tensorferry.node.cluster.directory import Directory, Server
+from tensorferry.node.cluster.directory import Server
 from tensorferry.store.client import run_on
 from tensorferry.store.maintenance import drain_state
-from tests.cluster.loopback import LocalDirectory, LocalNode
+from tests.cluster.loopback import NODE, LocalDirectory, LocalNode, connected
 from tests.cluster.rig import PASSWORD, SERVER, soon
 from tests.net import certificates
 from tests.support import eventually, resume, stop
@@ -18,7 +18,6 @@ pytestmark = pytest.mark.skipif(
     not SERVER and not os.environ.get("CI"),
     reason="needs valkey-server or redis-server: run tools/install-directory",
 )
-NODE = "a" * 16
 
 
 @pytest.fixture
@@ -39,16 +38,6 @@ def start_node(closing, primary):
         return node
 
     return start
-
-
-@contextlib.contextmanager
-def connected(url, node=NODE):
-    directory = Directory(Server(url), node, node)
-    try:
-        yield directory
-    finally:
-        directory.close()
-        directory.listen(lambda _: None)
 
 
 def join(url):

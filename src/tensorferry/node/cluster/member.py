@@ -6,6 +6,7 @@ Any failure ends the epoch. Joining again settles what became of it, so nothing 
 
 import collections
 import itertools
+import random
 import secrets
 import threading
 import time
@@ -29,6 +30,10 @@ from tensorferry.queue.protocol import PACK_PREFIX
 
 _HEARTBEAT_SECONDS = 1
 _RETRY_SECONDS = 0.2
+# Nodes that look for repairs in each second. A look that finds none is costly to the directory.
+_REPAIRERS = 32
+# Keys, by all nodes together. They all announce after a failover, and none may time out in line.
+_ANNOUNCED_AT_ONCE = 100_000
 _TAKEOVER_SECONDS = 7  # A little longer than a lease.
 
 
@@ -189,7 +194,7 @@ class Member:
                     self._members_tag, self.alive = result[0], set(result[1])
                 self._fetcher.drop_peers_except(self.alive)
                 self.short = result[2]
-                if result[2] or result[3]:
+                if (result[2] or result[3]) and random.random() * len(self.alive) < _REPAIRERS:
                     self.on_repairs()
 
         arena, tier = self._contents.arena, self._contents.tier
@@ -246,9 +251,10 @@ class Member:
             keys = self.inventory.rejoin(receipts, may_be_lost=is_new and not is_forgotten)
             self._apply_notices()  # Or a key that was deleted would be announced.
         kept: set[str] = set()
-        for start in range(0, len(keys), BATCH_KEYS):
+        batch = min(BATCH_KEYS, 1 + _ANNOUNCED_AT_ONCE // max(1, len(self.alive)))
+        for start in range(0, len(keys), batch):
             with self._lock:
-                values = self.inventory.describe(keys[start : start + BATCH_KEYS], announces)
+                values = self.inventory.describe(keys[start : start + batch], announces)
             stale = directory.ask("hold", values)
             with self._lock:
                 self.inventory.drop_stale(values, stale)
