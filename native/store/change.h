@@ -28,7 +28,7 @@ inline bool read_change(Unpacker message, Change& change) {
   const size_t items = message.array();
   const std::string_view kind = message.text();
   change.is_delete = kind == "Delete";
-  if (change.is_delete ? items != 4 : kind != "Put" || items != 6) return false;
+  if (change.is_delete ? items != 4 : kind != "Put" || items != 7) return false;
   change.id = message.integer();
   change.keys.clear();
   change.values.clear();
@@ -49,6 +49,7 @@ inline bool read_change(Unpacker message, Change& change) {
     change.ttl = expires ? message.real() : -1;
     if (expires && !(change.ttl >= 0 && change.ttl <= kMaxTtl)) return false;
     change.cache = message.boolean();
+    if (message.integer() != 1) return false;  // Copies.
   }
   message.end();
   return change.id >= 0 && !change.keys.empty();

@@ -68,6 +68,7 @@ def _serve(data):
             else:
                 assert before <= expires - int(request.ttl * 1e9) <= after
             assert all(request.values)
+            assert request.copies == 1
             values |= zip(request.keys, request.values, strict=True)
             versions.clear()
     records = {key: arena.find(key) for key in arena.index.keys("")}

@@ -1,5 +1,6 @@
 """Models with windows and recurrent layers, with tiny seeded weights."""
 
+import contextlib
 import functools
 import itertools
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 from tensorferry import (
+    Aborted,
     KVEndpoint,
     KVLayout,
     LayoutMismatch,
@@ -131,7 +133,8 @@ def test_a_state_that_the_model_has_passed_is_never_received(closing):
     sending = SendingCache(model, ours, link, "r", tables, timeout=20)
     run(model, [0, 10, 11], sending)
     incoming = decode.expect("r", tables, 10)
-    sending.wait()
+    with contextlib.suppress(Aborted):  # Decode may try the old state before it hears of its end.
+        sending.wait()
     with pytest.raises(TensorferryError):
         incoming.wait(timeout=0.2)
 

@@ -117,12 +117,12 @@ class Ready(Message, frozen=True):
     hold: int
 
 
-class Put(Request, frozen=True, omit_defaults=True):
+class Put(Request, frozen=True):
     keys: _Keys
     values: list[bytes]
     ttl: Seconds
     cache: bool
-    copies: _Copies = 1  # Native code leaves a request that has this to Python.
+    copies: _Copies = 1
 
 
 class Reserve(Request, frozen=True):

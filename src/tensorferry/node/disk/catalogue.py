@@ -32,7 +32,7 @@ READ_ERRORS = sqlite3.DatabaseError, MemoryError, UnicodeDecodeError
 _BAD_CONTENTS = "no such ", "table ", "malformed ", "unsupported file format", "Could not decode"
 
 
-class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Describes one written value. Its bytes are in `file`, or else beside it in the catalogue."""
 
     id: int
@@ -57,7 +57,10 @@ _Record = TypeVar("_Record", Entry, Commit)
 
 
 def encode(record: Entry | Commit) -> bytes:
-    body = msgspec.msgpack.encode(record)
+    fields = msgspec.structs.astuple(record)
+    # A file ends with these very bytes, and those from before there were copies lack the field.
+    is_single = isinstance(record, Entry) and record.copies == 1
+    body = msgspec.msgpack.encode(fields[:-1] if is_single else fields)
     return body + xxhash.xxh3_64_digest(body)
 
 
