@@ -12,7 +12,7 @@ $(VERL_VENV)/.ready:
 	$(PYTHON) -m venv $(VERL_VENV)
 	$(VERL_VENV)/bin/python -m pip install --quiet torch==2.13.0
 	$(VERL_VENV)/bin/python -m pip install --quiet torch==2.13.0 verl==0.9.1 ray==2.61.0 \
-		hypothesis pytest pytest-timeout
+		fastapi uvicorn hypothesis pytest pytest-timeout
 	touch $@
 
 $(VERL_VENV)/.test: $(VERL_VENV)/.ready $(BUILD_INPUTS)

@@ -29,7 +29,7 @@ async def received(stream):
 
 
 def test_every_rollout_gets_each_steps_weights_in_order(closing):
-    from verl.checkpoint_engine import CheckpointEngineRegistry, CheckpointEngineWithCache
+    from verl.checkpoint_engine.base import CheckpointEngineRegistry, CheckpointEngineWithCache
     from verl.utils.import_utils import import_external_libs
 
     import_external_libs("tensorferry.integrations.verl")

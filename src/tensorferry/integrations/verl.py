@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from verl.checkpoint_engine.base import CheckpointEngineRegistry, CheckpointEngineWithCache
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from tensorferry.arguments import is_blank, seconds
@@ -97,8 +97,10 @@ class TensorferryCheckpointEngine(CheckpointEngineWithCache):
         opening = asyncio.to_thread(
             self._sync.open, version, None, self._timeout, framework="torch"
         )
+        # verl names CUDA even on a host that has no accelerator.
+        device = get_device_name() if get_torch_device().is_available() else "cpu"
         with await opening as weights:
             await asyncio.to_thread(weights.fetch)
             is_ordered = _ORDER in weights
             for name in json.loads(weights[_ORDER].numpy().tobytes()) if is_ordered else weights:
-                yield name, weights[name].to(get_device_name())
+                yield name, weights[name].to(device)
