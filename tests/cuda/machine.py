@@ -34,7 +34,8 @@ def build_double(folder):
         subprocess.Popen([*command, "-O2" if path.stem == "kernel" else "-O0", path], cwd=folder)
         for path in sources
     ]
-    assert [compiler.wait(100) for compiler in compilers] == [0] * len(sources)
+    # It takes minutes in the emulated guest of the RDMA tests.
+    assert [compiler.wait(600) for compiler in compilers] == [0] * len(sources)
     link = ["g++", "-shared", "-pthread", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     subprocess.run([*link, *folder.glob("*.o")], cwd=folder, check=True, timeout=100)
 

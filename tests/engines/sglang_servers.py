@@ -79,6 +79,7 @@ class SGLang(Generating):
         command = "-m", f"tests.engines.{launcher}", "--model-path", model, *OPTIONS.split()
         # Otherwise each check of its health generates a token.
         environment = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"} | environment
+        environment["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # It does not follow --dtype.
         super().__init__("python", *command, *options, **environment)
 
     def flush(self):
