@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorferry import Corrupt, LayoutMismatch, Missing, Shard, StoreFull, WeightSync
+from tensorferry.weights.versions import Versions
 from tests.support import eventually
 from tests.weights.models import contents, fully_sharded, loads_right, model, nbytes, publish
 
@@ -209,3 +210,18 @@ def test_wrong_arguments(sync, call, kind, text):
     with pytest.raises(kind, match=text):
         call(sync)
     assert sync.versions() == []
+
+
+def test_a_part_that_is_lost_while_its_rank_publishes_again_is_stored_again(
+    store, sync, monkeypatch
+):
+    def lose_a_part_afterwards(*arguments):
+        monkeypatch.undo()
+        is_whole = Versions.has_all_parts(*arguments)
+        assert store.delete(sync._versions.keys.part(1, 2, 0))
+        return is_whole
+
+    publish(sync, 1)
+    monkeypatch.setattr(Versions, "has_all_parts", lose_a_part_afterwards)
+    publish(sync, 1, only=[0])
+    assert loads_right(sync.open(1))

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from tensorferry import _native
-from tensorferry.errors import StoreFull, Unavailable
+from tensorferry.errors import Missing, StoreFull, Unavailable
 from tensorferry.store.calls import fetch
 from tensorferry.store.client import run_on
 from tensorferry.store.locks import Locks, Taken
@@ -37,18 +37,12 @@ class Publication:
     def run(self, keep: int) -> None:
         versions, version = self._versions, self._version
         self._wait_for(f"{self._keys.of_rank(self._rank)}{version}", f"as rank {self._rank}")
-        listed = versions.listed()
-        newest = max(
-            (v for v, n in listed.items() if v >= version and versions.has_all_parts(v, n)),
-            default=None,
-        )
-        if newest is not None and version not in listed:
-            raise ValueError(
-                f"{self._title} is older than version {newest}, and versions only grow. To start "
-                "again from a lower one, call delete() first."
-            )
-        if newest is not None or not self._clear(listed, keep):
-            return self._require_same_as_listed()
+        try:
+            is_needed = self._prepare(keep)
+        except Missing:  # The version was whole a moment ago, and has lost a part or been freed.
+            is_needed = self._prepare(keep)
+        if not is_needed:
+            return
         groups = self._claim_groups()
         try:
             self._write(groups)
@@ -62,6 +56,21 @@ class Publication:
                     f"the store needs room for {keep + 1}, and for any that are open. {error}"
                 ) from None
         versions.complete(self._locks, version, self._ranks, self._rank, keep)
+
+    def _prepare(self, keep: int) -> bool:
+        """False if the version is complete already, with these very tensors."""
+        versions, version = self._versions, self._version
+        listed = versions.listed()
+        whole = [v for v, n in listed.items() if v >= version and versions.has_all_parts(v, n)]
+        if whole and version not in whole:
+            raise ValueError(
+                f"{self._title} is older than version {whole[-1]}, and versions only grow. To "
+                "start again from a lower one, call delete() first."
+            )
+        if not whole and self._clear(listed, keep):
+            return True
+        self._require_same_as_listed()
+        return False
 
     def _wait_for(self, lock: str, role: str) -> Taken:
         if taken := self._locks.take_one(lock, timeout=_LOCK_SECONDS):
@@ -136,12 +145,12 @@ class Publication:
     def _require_same_as_listed(self) -> None:
         """A listed version never changes, since engines may have named their KV by it."""
         packer, keys = self._packer, self._keys
-        data = self._store.mget([keys.part(self._version, self._ranks, self._rank)], default=None)[
-            0
-        ]
-        part = None if data is None else decode(data, Part)
-        is_listed = self._versions.listed().get(self._version) == self._ranks
-        if part and is_listed and _digests(part.layout) == _digests(packer.layout):
+        part = None
+        if (ranks := self._versions.listed().get(self._version)) is None:
+            raise Missing(f"{self._title} has just been freed, or lost with a node.")
+        if ranks == self._ranks:
+            part = decode(self._store.get(keys.part(self._version, self._ranks, self._rank)), Part)
+        if part and _digests(part.layout) == _digests(packer.layout):
             prefix = keys.packs(self._version, self._rank, part.attempt)
             if all(self._is_stored(prefix, pack) for pack in packer.packs(part.stored)):
                 return
