@@ -1,6 +1,5 @@
 """Whether TLS is on, and with which certificates. docs/security.md is the manual."""
 
-import functools
 import os
 import ssl
 from collections.abc import Callable
@@ -80,7 +79,6 @@ def _file(path: str) -> _File:
     return _File(path, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-@functools.lru_cache(maxsize=4)
 def _listening(cert: _File, key: _File, client_ca: _File | None = None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -91,7 +89,6 @@ def _listening(cert: _File, key: _File, client_ca: _File | None = None) -> ssl.S
     return context
 
 
-@functools.lru_cache(maxsize=4)
 def _dialling(ca: _File, *own: _File) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3

@@ -1,7 +1,8 @@
 """A node's membership: the thread that joins the cluster, stays in it, and makes every change.
 
 Whatever is waiting goes out in one pipeline, and the results are applied in order before the next.
-Any failure ends the epoch. Joining again settles what became of it, so nothing is ever retried.
+Any failure ends the epoch. Joining again settles what became of it, and repeats only a write with
+copies that the directory may have lost.
 """
 
 import collections
